@@ -1,0 +1,119 @@
+"""Command lines: every spelling of a flag that CleanRL has accepted, and short errors."""
+
+import argparse
+import difflib
+import sys
+import typing
+from collections.abc import Callable, Sequence
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal, NoReturn, TypeVar
+
+import tyro
+
+from cleanrl_utils import config
+from cleanrl_utils.config import flag
+from cleanrl_utils.errors import RunError, Stopped, UsageError, require
+
+T = TypeVar("T")
+TRUE, FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
+
+
+def main(args_class: type[T], command: Callable[[T], object]) -> None:
+    """Parse the command line into `args_class` and call `command` with it."""
+    run(lambda: command(parse(args_class)))
+
+
+def run(command: Callable[[], object]) -> None:
+    """Call `command`, and report its expected failures without a traceback."""
+    try:
+        command()
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except Stopped as stop:
+        sys.exit(stop.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
+    """Parse flags. After `--resume DIR`, that run's saved flags stand in for the defaults."""
+    words = _respell(args_class, list(sys.argv[1:] if argv is None else argv))
+    description = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")[0]
+    args: Any = tyro.cli(args_class, args=words, description=description)
+    if getattr(args, "resume", None) is None:
+        return args
+    typed = {word.removeprefix("--").partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
+    return config.with_saved_flags(args, keep=typed | {name.removeprefix("no_") for name in typed})
+
+
+def _respell(args_class: type, argv: list[str]) -> list[str]:
+    """Rewrite flags in the one spelling that tyro takes, checking their values on the way."""
+    hints = typing.get_type_hints(args_class)
+    words = []
+    while argv:
+        word = argv.pop(0)
+        if word in ("-h", "--help"):
+            return ["--help"]
+        require(word.startswith("--"), f"unexpected {word!r}: flags start with --; see --help")
+        spelled, equals, value = word.partition("=")
+        name = spelled[2:].replace("-", "_")
+        if name not in hints and hints.get(name.removeprefix("no_")) is bool and not equals:
+            words.append(flag(name))
+            continue
+        if name not in hints:
+            close = difflib.get_close_matches(name, hints, n=1)
+            raise UsageError(
+                f"unknown flag {spelled}; " + (f"did you mean {flag(close[0])}?" if close else "see --help")
+            )
+
+        values = [value] if equals else []
+        sequence = typing.get_origin(hints[name]) in (list, tuple)
+        while argv and not argv[0].startswith("--") and argv[0] != "-h" and (sequence or not values):
+            values.append(argv.pop(0))
+        if sequence:
+            words += [flag(name), *values]
+        elif hints[name] is bool:
+            choice = values[0].lower() if values else "true"
+            require(choice in TRUE + FALSE, f"{flag(name)} takes True or False, not {choice!r}")
+            words.append(flag(name if choice in TRUE else f"no_{name}"))
+        else:
+            require(values, f"{flag(name)} needs a value")
+            words.append(f"{flag(name)}={_checked(name, hints[name], values[0])}")
+    return words
+
+
+def _checked(name: str, hint: Any, value: str) -> str:
+    if type(None) in typing.get_args(hint):
+        if value == "None":
+            return value
+        hint = typing.get_args(hint)[0]
+    if typing.get_origin(hint) is Literal:
+        choices = [str(choice) for choice in typing.get_args(hint)]
+        require(value in choices, f"{flag(name)} takes one of {', '.join(choices)}, not {value!r}")
+    elif hint in (int, float):
+        try:
+            number = Decimal(value)
+        except InvalidOperation:
+            raise UsageError(f"{flag(name)} takes a number, such as 1000 or 1e3, not {value!r}") from None
+        require(number.is_finite(), f"{flag(name)} takes a finite number, not {value!r}")
+        if hint is float:
+            return repr(float(number))
+        require(number.adjusted() < 18, f"{flag(name)} {value} is too large; stay under 1e18")
+        require(number == number.to_integral_value(), f"{flag(name)} takes a whole number, not {value!r}")
+        return str(int(number))
+    return value
+
+
+class Parser(argparse.ArgumentParser):
+    """For the tools that take lists or positional arguments. Errors are one line; `--a_b` means `--a-b`."""
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        words = []
+        for word in sys.argv[1:] if argv is None else argv:
+            name, equals, value = word.partition("=")
+            words.append(name.replace("_", "-") + equals + value if word.startswith("--") else word)
+        return self.parse_args(words)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see --help")

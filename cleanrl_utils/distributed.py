@@ -1,0 +1,106 @@
+"""Several processes that train one agent, under torchrun. In a single process, nothing here communicates."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from cleanrl_utils.errors import RunError, UsageError
+
+T = TypeVar("T")
+
+
+def size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if size() > 1 else 0
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0)) if size() > 1 else 0
+
+
+def local_size() -> int:
+    """The number of ranks on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if size() > 1 else 1
+
+
+def share(items: list[T]) -> list[T]:
+    """This rank's part of `items`."""
+    count = len(items) // size()
+    return items[rank() * count : (rank() + 1) * count]
+
+
+@contextmanager
+def connected(device: torch.device) -> Iterator[None]:
+    if size() == 1 or dist.is_initialized():
+        yield
+        return
+    # Host values go through gloo, so that sharing them never waits for a GPU. The timeout covers the
+    # evaluations that rank 0 runs alone.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def mean(tensor: torch.Tensor) -> torch.Tensor:
+    """The mean of `tensor` over the ranks."""
+    if size() == 1:
+        return tensor
+    total = tensor.clone()
+    dist.all_reduce(total)
+    return total / size()
+
+
+def concatenate(array: np.ndarray) -> np.ndarray:
+    """Every rank's `array`, in rank order."""
+    if size() == 1:
+        return array
+    own = torch.from_numpy(array)
+    parts = [torch.empty_like(own) for _ in range(size())]
+    dist.all_gather(parts, own)
+    return torch.cat(parts).numpy()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order."""
+    if size() == 1:
+        return [value]
+    values: list[Any] = [None] * size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_main(action: Callable[[], T]) -> T:
+    """Do `action` on rank 0, and hand its result or its error to every rank."""
+    if size() == 1:
+        return action()
+    outcome: list[Any] = [None]
+    if rank() == 0:
+        try:
+            outcome = [action()]
+        except (UsageError, RunError) as error:
+            outcome = [error]
+    dist.broadcast_object_list(outcome, src=0)
+    if isinstance(outcome[0], UsageError | RunError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def average_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """Replace each gradient with its mean over the ranks, in one exchange."""
+    if size() == 1:
+        return
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    averaged = mean(torch.cat([gradient.flatten() for gradient in gradients]))
+    for gradient, values in zip(gradients, averaged.split([g.numel() for g in gradients]), strict=True):
+        gradient.copy_(values.view(gradient.shape))

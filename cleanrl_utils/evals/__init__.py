@@ -1,0 +1,60 @@
+"""Evaluation: seeded, on raw rewards and whole games.
+
+Each episode gets an environment and a random stream of its own, so short episodes are not favoured and
+nothing that training uses is touched.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+
+@dataclass
+class Evaluation:
+    returns: list[float] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    cut: list[bool] = field(default_factory=list)
+    """Whether each game was stopped at the frame cap."""
+    held_out: "Evaluation | None" = None
+    """The same on levels that training never saw, where there are any."""
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.returns))
+
+    def add(self, episodes: list[tuple[float, int, bool]]) -> None:
+        for score, length, cut in episodes:
+            self.returns.append(score)
+            self.lengths.append(length)
+            self.cut.append(cut)
+
+    def as_dict(self) -> dict[str, Any]:
+        content = {"mean_return": self.mean, "std_return": float(np.std(self.returns))}
+        if self.held_out:
+            content["generalization_gap"] = self.mean - self.held_out.mean
+        episodes = {"returns": self.returns, "lengths": self.lengths, "cut": self.cut}
+        return content | episodes | ({"held_out": self.held_out.as_dict()} if self.held_out else {})
+
+    def __str__(self) -> str:
+        text = f"mean return {self.mean:.2f} +/- {np.std(self.returns):.2f} over {len(self.returns)} episodes"
+        if any(self.cut):
+            text += f" ({sum(self.cut)} cut at the frame cap)"
+        if self.held_out:
+            text += f"; held-out levels {self.held_out.mean:.2f}, gap {self.mean - self.held_out.mean:.2f}"
+        return text
+
+
+@contextmanager
+def playing(network: nn.Module) -> Iterator[torch.device]:
+    """Put `network` in evaluation mode for a while, and give its device."""
+    was_training = network.training
+    try:
+        with torch.no_grad():
+            yield next(network.eval().parameters()).device
+    finally:
+        network.train(was_training)

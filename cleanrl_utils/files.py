@@ -1,0 +1,64 @@
+"""File names that are safe, and writes that are whole or absent."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from cleanrl_utils.errors import UsageError, require
+
+
+def safe_name(text: str, limit: int = 100) -> str:
+    """`text` as one path component of at most `limit` bytes."""
+    name = re.sub(r"[^\w.+-]", "-", text).lstrip(".-")
+    return name.encode()[:limit].decode(errors="ignore") or "run"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, then rename: a kill or a full disk leaves the old file as it was."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the renames in `folder` survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, content: object) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path} is damaged or unreadable ({error}); it was left untouched") from None
+    require(isinstance(content, dict), f"{path} is damaged (not a JSON object); it was left untouched")
+    return content
+
+
+def require_writable(folder: Path, flag: str) -> None:
+    """Refuse a folder that cannot be made or written to, without making it."""
+    try:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{flag}: cannot use {folder} ({error}); choose another folder") from None
+    require(nearest.is_dir(), f"{flag}: {nearest} is not a folder; choose another")
+    require(os.access(nearest, os.W_OK | os.X_OK), f"{flag}: {nearest} is not writable; choose another folder")

@@ -1,0 +1,40 @@
+"""How many cores and how much memory this process may use, inside a container or a Slurm job too."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
+    """The file `name` in this process's control group and in each parent. `controller` is "" for version 2."""
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controller in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            for folder in (relative, *relative.parents):
+                path = CGROUP_ROOT / controller / folder / name
+                if os.access(path, os.R_OK):
+                    yield path.read_text().split()
+
+
+def memory_limit() -> int:
+    limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(limit) for (limit,) in limits if limit.isdigit())])
+
+
+def core_ids() -> list[int]:
+    """The cores that this process may run on."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def cores() -> int:
+    """How many cores this process can keep busy."""
+    version_1 = zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), _cgroup_values("cpu", "cpu.cfs_period_us"), strict=False)
+    quotas = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in version_1)]
+    return min([len(core_ids()), *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])

@@ -1,0 +1,43 @@
+"""Seeds and random states."""
+
+import random
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+PURPOSES = ("training", "evaluation", "rank")
+
+
+def derive(seed: int, count: int, purpose: Literal["training", "evaluation", "rank"], step: int = 0) -> list[int]:
+    """`count` unrelated 31-bit seeds; a larger `count` extends the list.
+
+    The usual `seed + i` would give runs 1 and 2 all but one of their games in common. `step` is where a
+    resumed run starts, so that it does not replay its first games.
+    """
+    sequence = np.random.SeedSequence(seed, spawn_key=(PURPOSES.index(purpose), step))
+    return (sequence.generate_state(count) >> 1).tolist()
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def get_states(device: torch.device) -> dict[str, Any]:
+    numpy_state: Any = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def set_states(states: dict[str, Any], device: torch.device) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    if device.type == "cuda" and states["cuda"] is not None:
+        torch.cuda.set_rng_state(states["cuda"], device)

@@ -1,0 +1,409 @@
+"""Proximal Policy Optimization on Procgen (Schulman et al., 2017, arXiv:1707.06347; Cobbe et al., arXiv:1912.01588).
+
+    python ppo_procgen.py --env-id starpilot
+    torchrun --standalone --nproc-per-node 4 ppo_procgen.py --num-envs 256
+
+The settings are those of Procgen's easy-mode benchmark, with the IMPALA network. docs/ppo.md has the equations
+and all departures from the papers.
+"""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cleanrl_utils import checks, cli, config, distributed, seeding, video
+from cleanrl_utils.accelerate import Accelerator, Float32Linear, channels_last
+from cleanrl_utils.envs import procgen
+from cleanrl_utils.errors import require
+from cleanrl_utils.evals import Evaluation, ppo_eval
+from cleanrl_utils.run import Run
+
+
+@dataclass
+class Args:
+    exp_name: str = Path(__file__).stem
+    """The experiment's name, used for the run folder and the model file."""
+    seed: int = 1
+    """Seeds the weights, actions, minibatches, levels and evaluation."""
+    torch_deterministic: bool = True
+    """Use only cuDNN's deterministic algorithms."""
+    cuda: bool = True
+    """Use a CUDA GPU when there is one."""
+    precision: Literal["fp32", "tf32", "bf16"] | None = None
+    """Arithmetic for acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
+    compile: bool = False
+    """Compile the policy and the loss with torch.compile."""
+    cuda_graphs: bool = False
+    """Capture acting and updating as CUDA graphs."""
+    track: bool = False
+    """Mirror the run to Weights & Biases."""
+    wandb_project_name: str = "cleanRL"
+    """The wandb project."""
+    wandb_entity: str | None = None
+    """The wandb user or team."""
+    capture_video: bool = False
+    """Record occasional training episodes and the final evaluation under videos/."""
+    save_model: bool = False
+    """Save the weights at the end, then evaluate them."""
+    upload_model: bool = False
+    """Push the model to the Hugging Face Hub. Implies --save-model."""
+    hf_entity: str = ""
+    """The Hub user or organisation. Empty: the one logged in."""
+    load_model: str | None = None
+    """Start from the weights in this file."""
+    run_dir: str | None = None
+    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
+    resume: str | None = None
+    """Continue the run in this folder, with its own saved flags."""
+    checkpoint_minutes: float = 15
+    """Minutes between checkpoints. 0: only at a stop and at the end."""
+    eval_every: int | None = None
+    """Steps between evaluations. 0: never. None: 1,000,000 if levels are limited, else never."""
+    eval_episodes: int = 128
+    """Episodes per evaluation, on the training levels and again on held-out ones."""
+
+    env_id: str = "starpilot"
+    """One of Procgen's 16 games."""
+    distribution_mode: Literal["easy", "hard", "extreme", "memory", "exploration"] = "easy"
+    """The kind of level. Every game has easy and hard."""
+    num_levels: int = 0
+    """How many levels to train on. 0: all."""
+    start_level: int = 0
+    """The first training level's id."""
+    total_timesteps: int = 25_000_000
+    """Agent steps in all games together, rounded down to whole rollouts."""
+    learning_rate: float = 5e-4
+    """Adam's step size."""
+    num_envs: int = 64
+    """Games played at once, over all ranks."""
+    num_steps: int = 256
+    """Steps per game in a rollout."""
+    anneal_lr: bool = False
+    """Lower the learning rate linearly to 0."""
+    anneal_clip: bool = False
+    """Lower the clip range linearly to 0."""
+    gamma: float = 0.999
+    """The discount factor, for returns and for reward scaling."""
+    gae: bool = True
+    """Use generalised advantage estimation in place of plain bootstrapped returns."""
+    gae_lambda: float = 0.95
+    """GAE's lambda."""
+    num_minibatches: int = 8
+    """Minibatches per epoch."""
+    update_epochs: int = 3
+    """Passes over each rollout."""
+    norm_adv: bool = True
+    """Normalise advantages in each minibatch."""
+    clip_coef: float = 0.2
+    """The clip range, for the probability ratio and the value."""
+    clip_vloss: bool = True
+    """Clip the value loss too."""
+    ent_coef: float = 0.01
+    """The weight of the entropy bonus."""
+    vf_coef: float = 0.5
+    """The weight of the value loss."""
+    max_grad_norm: float = 0.5
+    """Gradients are scaled down to this norm."""
+    target_kl: float | None = None
+    """Skip a rollout's remaining epochs once the approximate KL passes this."""
+    model_scale: int = 1
+    """Multiplies the channels of every convolution."""
+    pool_head: bool = False
+    """Average the last feature map over space in place of flattening it (arXiv:2503.05546)."""
+
+
+def check(args: Args) -> None:
+    checks.common(args)
+    checks.between(args, 0, 1, "gae_lambda")
+    checks.at_least(args, 0, "ent_coef", "vf_coef")
+    checks.at_least(args, 1, "num_steps", "num_minibatches", "update_epochs", "model_scale")
+    checks.positive(args, "clip_coef", "max_grad_norm", "target_kl")
+    ranks, rollout = distributed.size(), args.num_envs * args.num_steps
+    size = f"{rollout // ranks:,} steps (--num-envs x --num-steps{' / ranks' * (ranks > 1)})"
+    require(args.num_envs % ranks == 0, f"--num-envs is the total, and must be a multiple of the {ranks} ranks")
+    require(rollout // ranks % args.num_minibatches == 0, f"--num-minibatches must divide a rollout of {size}")
+    require(rollout > args.num_minibatches or not args.norm_adv, "--num-minibatches leaves one sample each; lower it")
+    require(args.total_timesteps >= rollout, f"--total-timesteps must be one rollout or more: {rollout:,} steps")
+    procgen.check(args.env_id, args.distribution_mode, args.num_levels, args.start_level)
+    procgen.held_out(args.num_levels, args.start_level)
+
+
+def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
+    """The games, one per seed: uint8 frames of (n, 64, 64, 3) and raw rewards, reset in the same step."""
+    seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
+    envs = procgen.ProcgenPool(args.env_id, seeds, args.distribution_mode, args.num_levels, args.start_level)
+    return video.RecordFirstEnv(envs, video_name) if video_name else envs
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv0 = nn.Conv2d(channels, channels, 3, padding=1)
+        self.conv1 = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv1(self.conv0(x.relu()).relu_()).add_(x)
+
+
+class ImpalaStage(nn.Module):
+    """Halves the height and the width."""
+
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, channels, 3, padding=1)
+        self.res_block0 = ResidualBlock(channels)
+        self.res_block1 = ResidualBlock(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.max_pool2d(self.conv(x), kernel_size=3, stride=2, padding=1)
+        return self.res_block1(self.res_block0(x))
+
+
+def head(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    layer = Float32Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Agent(nn.Module):
+    def __init__(self, envs: Any, model_scale: int = 1, pool_head: bool = False) -> None:
+        super().__init__()
+        height, width, colours = envs.single_observation_space.shape
+        narrow, wide = 16 * model_scale, 32 * model_scale
+        self.network = nn.Sequential(
+            ImpalaStage(colours, narrow),
+            ImpalaStage(narrow, wide),
+            ImpalaStage(wide, wide),
+            nn.Sequential(nn.ReLU(), nn.AvgPool2d((height // 8, width // 8)) if pool_head else nn.Identity()),
+            nn.Flatten(),
+            nn.Linear(wide if pool_head else wide * (height // 8) * (width // 8), 256),
+            nn.ReLU(),
+        )
+        self.actor = head(256, int(envs.single_action_space.n), gain=0.01)
+        self.critic = head(256, 1, gain=1)
+        channels_last(self)
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Frames of (n, 64, 64, 3), from 0 to 255, to the log-probability of each action, and the value."""
+        hidden = self.network(obs.permute(0, 3, 1, 2) / 255)  # already channels-last in memory
+        return self.actor(hidden).log_softmax(1), self.critic(hidden).squeeze(1)
+
+
+class Batch(NamedTuple):
+    """Samples from a rollout, with what the agent made of them at the time."""
+
+    obs: Tensor
+    actions: Tensor
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+class RewardScaler:
+    """Divides rewards by the running standard deviation of the discounted return, then clips them to 10."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        self.gamma = gamma
+        self.returns = np.zeros(num_envs)
+        self.mean, self.var, self.count = 0.0, 1.0, 1e-4
+
+    def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
+        self.returns = self.gamma * self.returns + rewards
+        returns = distributed.concatenate(self.returns)
+        self.count += len(returns)
+        share, shift = len(returns) / self.count, returns.mean() - self.mean
+        self.mean += share * shift
+        self.var = (1 - share) * self.var + share * returns.var() + share * (1 - share) * shift**2
+        self.returns[dones] = 0
+        return np.clip(rewards / np.sqrt(self.var + 1e-8), -10, 10)
+
+    def state_dict(self) -> dict[str, float]:
+        """Without `returns`: a resumed run starts new episodes."""
+        return {"mean": self.mean, "var": self.var, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.mean, self.var, self.count = state["mean"], state["var"], state["count"]
+
+
+@torch.no_grad()
+def sample_actions(agent: nn.Module, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Actions, their log-probabilities, and values. The largest log-probability plus Gumbel noise is a sample."""
+    log_probs, values = agent(obs)
+    actions = (log_probs - torch.empty_like(log_probs).exponential_().log()).argmax(1)
+    return actions, log_probs.gather(1, actions.unsqueeze(1)).squeeze(1), values
+
+
+def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamma: float, lam: float) -> Tensor:
+    """Advantages of (steps, games). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
+    discounts = gamma * (1 - dones)
+    next_values = torch.cat([values[1:], last_value.unsqueeze(0)])
+    advantages = rewards + discounts * next_values - values  # the TD errors, until the loop adds the later ones
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t].addcmul_(discounts[t], advantages[t + 1], value=lam)
+    return advantages
+
+
+def normalize(advantages: Tensor) -> Tensor:
+    """Zero mean and unit standard deviation over the whole minibatch, of which each rank holds a part."""
+    size = len(advantages) * distributed.size()
+    centred = advantages - distributed.mean(advantages.mean())
+    variance = distributed.mean(centred.square().mean()) * size / (size - 1)
+    return centred / (variance.sqrt() + 1e-8)
+
+
+def ppo_loss(agent: nn.Module, batch: Batch, clip_coef: Tensor, args: Args) -> dict[str, Tensor]:
+    """The loss, and the statistics that are logged. Each must be a mean over samples, as a CPU adds up pieces."""
+    all_log_probs, values = agent(batch.obs)
+    log_ratio = all_log_probs.gather(1, batch.actions.unsqueeze(1)).squeeze(1) - batch.log_probs
+    ratio = log_ratio.exp()
+    clipped_ratio = ratio.clamp(1 - clip_coef, 1 + clip_coef)
+    policy_loss = -torch.minimum(ratio * batch.advantages, clipped_ratio * batch.advantages).mean()
+
+    value_errors = (values - batch.returns).square()
+    if args.clip_vloss:
+        clipped_values = batch.values + (values - batch.values).clamp(-clip_coef, clip_coef)
+        value_errors = torch.maximum(value_errors, (clipped_values - batch.returns).square())
+    value_loss = 0.5 * value_errors.mean()
+
+    entropy = -(all_log_probs.exp() * all_log_probs).sum(1).mean()
+    return {
+        "loss": policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy,
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "old_approx_kl": -log_ratio.mean(),
+        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "clipfrac": ((ratio - 1).abs() > clip_coef).float().mean(),
+    }
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> float:
+    predicted, actual = (distributed.concatenate(tensor.cpu().numpy()) for tensor in (values, returns))
+    return float(1 - np.var(actual - predicted) / np.var(actual)) if np.var(actual) > 0 else np.nan
+
+
+def train(args: Args) -> None:
+    args = config.with_saved_flags(args)
+    if args.eval_every is None:
+        args = replace(args, eval_every=1_000_000 if args.num_levels else 0)
+    check(args)
+    accelerator = Accelerator(args)
+    device = accelerator.device
+    num_envs = args.num_envs // distributed.size()  # this rank's share
+    rollout_steps = args.num_envs * args.num_steps
+    total_steps = args.total_timesteps - args.total_timesteps % rollout_steps
+    rollout_bytes = args.num_steps * num_envs * 64 * 64 * 3
+    obs_device = accelerator.storage_device(rollout_bytes, beside=rollout_bytes / args.num_minibatches * 150)
+    checks.fits_in_memory(
+        {
+            "--num-steps or --num-envs": rollout_bytes * (1 + 1 / args.num_minibatches) * (obs_device.type == "cpu"),
+            "--num-envs": num_envs * procgen.ENV_BYTES,
+            "--model-scale": args.model_scale**2 * 4_000_000 + args.model_scale * 100_000_000,
+        }
+    )
+
+    with Run(args, "ppo", __file__, accelerator, counters=["gradient_steps"]) as run:
+        if run.finished:
+            return
+        envs = run.closing(make_envs(args, run.env_seeds(), run.video_name))
+        agent = Agent(envs, args.model_scale, args.pool_head).to(device)
+        run.load_model(agent)
+        # Tensors, changed in place, so that a CUDA graph sees them anneal.
+        learning_rate = torch.tensor(args.learning_rate, device=device)
+        clip_coef = torch.tensor(args.clip_coef, device=device)
+        optimizer = torch.optim.Adam(agent.parameters(), learning_rate, eps=1e-5, **accelerator.adam_options)
+        scale_rewards = RewardScaler(num_envs, args.gamma)
+        run.start(total_steps, agent=agent, optimizer=optimizer, reward_scaler=scale_rewards)
+
+        act = accelerator.capture(accelerator.forward(lambda obs: sample_actions(agent, obs)))
+        loss_function = accelerator.forward(lambda *piece: ppo_loss(agent, Batch(*piece), clip_coef, args))
+
+        @accelerator.capture
+        def update(*tensors: Tensor) -> dict[str, Tensor]:
+            minibatch = Batch(*tensors)
+            if args.norm_adv:
+                minibatch = minibatch._replace(advantages=normalize(minibatch.advantages))
+            stats = accelerator.backward(loss_function, agent, minibatch)
+            distributed.average_gradients(agent.parameters())
+            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+            optimizer.step()
+            return stats
+
+        def evaluate(video_name: str | None) -> Evaluation:
+            return ppo_eval.play_seen_and_held_out(agent, make_envs, args, video_name)
+
+        next_obs, _ = envs.reset()
+        shape = (args.num_steps, num_envs)
+        obs = torch.zeros(shape + next_obs.shape[1:], dtype=torch.uint8, device=obs_device)
+        actions = torch.zeros(shape, dtype=torch.int64, device=device)
+        log_probs, values = torch.zeros(shape, device=device), torch.zeros(shape, device=device)
+        rewards, dones = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+
+        count = run.count
+        while count.global_step < total_steps:
+            run.checkpoint(keep_copy=True)  # a stop during this iteration comes back here
+            remaining = 1 - count.global_step / total_steps
+            learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
+            clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))
+
+            # Collect a rollout. Reading the actions is the one wait for the GPU.
+            for t in range(args.num_steps):
+                frames = accelerator.tensor(next_obs)
+                obs[t] = frames if obs_device == device else torch.from_numpy(next_obs)
+                actions[t], log_probs[t], values[t] = act(frames)
+                chosen = actions[t].cpu().numpy()
+                run.lap("acting")
+
+                next_obs, raw_rewards, terminations, truncations, infos = envs.step(chosen)
+                dones[t] = done = terminations | truncations
+                rewards[t] = scale_rewards(raw_rewards, done)
+                count.global_step += args.num_envs
+                run.lap("environments")
+                run.log_episodes(infos)
+                run.stop_if_asked()
+
+            # Estimate advantages.
+            _, _, last_value = act(accelerator.tensor(next_obs))
+            lam = args.gae_lambda if args.gae else 1
+            advantages = gae(
+                accelerator.tensor(rewards), accelerator.tensor(dones), values, last_value, args.gamma, lam
+            )
+            batch = Batch(
+                *(x.flatten(0, 1) for x in (obs, actions, log_probs, values, advantages, advantages + values))
+            )
+
+            # Learn from it for a few epochs.
+            clipfracs = []
+            for _ in range(args.update_epochs):
+                for rows in torch.randperm(len(batch.obs)).chunk(args.num_minibatches):
+                    stats = update(*accelerator.select(batch, rows))
+                    clipfracs.append(stats["clipfrac"])
+                    count.gradient_steps += 1
+                    run.stop_if_asked()
+                if args.target_kl is not None and distributed.mean(stats["approx_kl"]) > args.target_kl:
+                    break
+
+            stats["clipfrac"] = torch.stack(clipfracs).mean()
+            metrics = {f"losses/{name}": float(distributed.mean(value)) for name, value in stats.items()}
+            metrics["losses/explained_variance"] = explained_variance(batch.values, batch.returns)
+            run.lap("learning")
+            run.log({"charts/learning_rate": learning_rate, "charts/clip_coef": clip_coef, **metrics})
+            run.evaluate_if_due(evaluate)
+
+        run.finish(evaluate)
+
+
+def main() -> None:
+    cli.main(Args, train)
+
+
+if __name__ == "__main__":
+    main()
