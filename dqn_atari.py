@@ -20,11 +20,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cleanrl_utils import checks, cli, config, distributed, seeding, video
-from cleanrl_utils.accelerate import Accelerator, Float32Linear, channels_last
+from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.envs import atari
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, dqn_eval
+from cleanrl_utils.layers import Float32Linear, WideLinear, channels_last
 from cleanrl_utils.ring import FrameRing, Ring
 from cleanrl_utils.run import Run
 
@@ -173,7 +174,7 @@ class QNetwork(nn.Module):
             nn.Conv2d(64, 64, 3, stride=1),
             nn.ReLU(inplace=True),
             nn.Flatten(),
-            nn.Linear(3136, 512),
+            WideLinear(3136, 512),
             nn.ReLU(inplace=True),
             Float32Linear(512, int(envs.single_action_space.n)),
         )
@@ -251,11 +252,11 @@ class ReplayBuffer:
             ids = ids + goes_on * self.num_envs
             last = self.steps[ids]
         return Batch(
-            obs=self.frames[first["stack"]],
+            obs=self.frames.stacks(first["stack"]),
             actions=torch.from_numpy(first["action"].astype(np.int64)),
             rewards=torch.from_numpy(rewards),
             discounts=torch.from_numpy(discounts * ~last["terminal"]),
-            next_obs=self.frames[np.column_stack([last["stack"][:, 1:], last["next_frame"]])],
+            next_obs=self.frames.stacks(np.column_stack([last["stack"][:, 1:], last["next_frame"]])),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -367,6 +368,7 @@ def train(args: Args) -> None:
             run.lap("learning")
 
             # Step and store.
+            accelerator.release_cores()
             obs, rewards, terminations, truncations, infos = envs.step(actions)
             replay.add(actions, rewards, terminations, truncations, obs, infos)
             run.lap("environments")

@@ -18,10 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cleanrl_utils import checks, cli, config, distributed, seeding, video
-from cleanrl_utils.accelerate import Accelerator, Float32Linear, channels_last
+from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.envs import procgen
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, ppo_eval
+from cleanrl_utils.layers import Float32Linear, channels_last
 from cleanrl_utils.run import Run
 
 

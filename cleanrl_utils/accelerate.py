@@ -23,21 +23,6 @@ PIECE_SIZE = 32  # samples whose activations stay in a CPU's cache
 GPU_HEADROOM = 2e9  # bytes left free for networks, activations and cuDNN
 
 
-class Float32Linear(nn.Linear):
-    """A linear layer that stays in fp32 under `--precision bf16`, whose 8 bits would blur close outputs."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if input.is_meta:
-            return super().forward(input)
-        with torch.autocast(input.device.type, enabled=False):
-            return super().forward(input.float())
-
-
-def channels_last(module: nn.Module) -> None:
-    """Store the convolutions' weights in the layout that oneDNN and tensor cores are fastest on."""
-    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
 def upload(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """`array` on `device`, without waiting for the device. On the CPU the result shares its memory."""
     tensor = torch.from_numpy(np.ascontiguousarray(array)) if isinstance(array, np.ndarray) else array
@@ -75,7 +60,7 @@ class Accelerator:
         if cuda:
             self._set_up_cuda(args.torch_deterministic)
         else:
-            _keep_freed_memory()
+            _tune_allocation()
 
     def _set_up_cuda(self, deterministic: bool) -> None:
         gpus = torch.cuda.device_count()
@@ -104,6 +89,11 @@ class Accelerator:
 
     def tensor(self, array: np.ndarray | Tensor) -> Tensor:
         return upload(array, self.device)
+
+    def release_cores(self) -> None:
+        """Hand the cores to the games. After work on a CPU, torch's idle threads would spin on them for a while."""
+        if self.device.type == "cpu" and (pause := _openmp_pause()):
+            pause(1)  # omp_pause_soft
 
     def select(self, tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
         """The given rows of each tensor, on the device. `rows` is on the host, as any of the tensors may be."""
@@ -160,6 +150,14 @@ class Accelerator:
         torch.set_num_threads(self.threads)  # the workers' setting also became the default for new threads
 
 
+@functools.cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    try:
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all
+    except (OSError, AttributeError):  # torch was built with another OpenMP, or an older one
+        return None
+
+
 def _use_one_thread() -> None:
     torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
     torch.set_num_threads(1)
@@ -174,8 +172,9 @@ def _in_bf16(function: F, device_type: str) -> F:
     return cast(F, wrapped)
 
 
-def _keep_freed_memory() -> None:
-    """Stop glibc from handing activations back to the kernel after each update, only to fault them in again."""
+def _tune_allocation() -> None:
+    """Use huge pages, and stop glibc from handing activations back after each update only to fault them in again."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it when it first allocates
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)

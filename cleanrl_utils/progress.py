@@ -13,7 +13,8 @@ class Progress:
     def __init__(self, step: int, total: int) -> None:
         self.total = total
         self.returns: deque[float] = deque(maxlen=100)
-        self._last_line = time.monotonic(), step
+        self._step = step
+        self._last_line = time.monotonic()
         self._bar = tqdm(
             total=total,
             initial=step,
@@ -24,18 +25,21 @@ class Progress:
             mininterval=0.5,
             miniters=0,
         )
-        self._samples = deque([self._last_line], maxlen=600)  # one a second, so that the rate spans ten minutes
+        self._samples = deque([(self._last_line, step)], maxlen=600)  # one a second, so that the rate spans ten minutes
 
     def update(self, step: int) -> None:
-        now = time.monotonic()
-        if now - self._samples[-1][0] < 1 and step < self.total:
-            return
+        self._step = step
+        if time.monotonic() - self._samples[-1][0] >= 1:
+            self._show(LINE_SECONDS)
+
+    def _show(self, line_seconds: float) -> None:
+        now, step = time.monotonic(), self._step
         self._samples.append((now, step))
         if not self._bar.disable:
             self._bar.n = min(step, self.total)
             self._bar.set_description_str(self._describe())
-        elif now - self._last_line[0] >= LINE_SECONDS or step >= self.total > self._last_line[1]:
-            self._last_line = now, step
+        elif now - self._last_line >= line_seconds:
+            self._last_line = now
             print(self._describe(), flush=True)
 
     def _describe(self) -> str:
@@ -44,6 +48,10 @@ class Progress:
         left = tqdm.format_interval(max(0, self.total - step) / rate) if rate else "?"
         recent = f", return {sum(self.returns) / len(self.returns):.2f}" if self.returns else ""
         return f"step {step:,}/{self.total:,}, {rate:,.0f} steps/s, {left} left{recent}"
+
+    def finish(self) -> None:
+        self._show(line_seconds=0)
+        self.close()
 
     def close(self) -> None:
         self._bar.close()

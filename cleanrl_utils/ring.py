@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
@@ -59,6 +60,14 @@ class FrameRing(Ring):
     def __getitem__(self, ids: np.ndarray) -> torch.Tensor:
         slots = upload(ids.ravel() % self.capacity, self.data.device)
         return self.data.index_select(0, slots).unflatten(0, ids.shape)
+
+    def stacks(self, ids: np.ndarray) -> torch.Tensor:
+        """`self[ids]` for ids of (n, depth) and grey frames: the same values, laid out channels-last on a CPU."""
+        if not self.data.is_cpu or ids.shape[1] == 1:
+            return self[ids]
+        planes = self[ids.T].flatten(1, 2).numpy()
+        pixels = cv2.merge(list(planes))  # interleaves bytes several times faster than torch
+        return torch.from_numpy(pixels).unflatten(0, (len(ids), -1)).permute(0, 3, 1, 2)
 
     def write(self, first_id: int, items: np.ndarray) -> None:
         super().write(first_id, upload(items, self.data.device))

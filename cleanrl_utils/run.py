@@ -163,8 +163,6 @@ class Run:
         self._episodes += [(step, *episode, self._seconds.total()) for episode in finished_episodes(infos)]
         if distributed.size() == 1:
             self._write_episodes()
-        if self._progress:
-            self._progress.update(step)
 
     def _write_episodes(self) -> None:
         episodes = [episode for episodes in distributed.gather(self._episodes) for episode in episodes]
@@ -228,6 +226,8 @@ class Run:
         self.lap("other")
 
     def stop_if_asked(self) -> None:
+        if self._progress:
+            self._progress.update(self.count.global_step)
         number = signals.received()
         if distributed.size() > 1:
             number = int(distributed.concatenate(np.array([number])).max())
@@ -276,7 +276,7 @@ class Run:
         self._games.close()
         if not self.logs or not self._progress:
             return
-        self._progress.close()
+        self._progress.finish()
         args = self.args
         self._require_finite(state)
         model_path = models.path_in(self.path, args.exp_name)

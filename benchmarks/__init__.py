@@ -1,0 +1,1 @@
+"""Measurements. Run them from the repository root, as in `python -m benchmarks.speed`."""

@@ -1,0 +1,170 @@
+"""Run a command over games x seeds, here or on Slurm. Run it again to finish what is left.
+
+python -m cleanrl_utils.benchmark --env-ids atari-5 --command "python dqn_atari.py" --workers 2 --out runs/dqn
+"""
+
+import argparse
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from cleanrl_utils import cli, files, machine, signals
+from cleanrl_utils.errors import RunError, Stopped, UsageError, require
+from cleanrl_utils.jobs import Job, search_path
+from cleanrl_utils.scores import SUITES
+
+MANIFEST = "sweep.json"
+STATUS_SECONDS = 60
+Worker = tuple[dict[str, str], list[int]]  # environment variables and cores
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = cli.Parser(prog="python -m cleanrl_utils.benchmark", description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--env-ids", nargs="+", required=True, help=f"games, or the suites {', '.join(SUITES)}")
+    add("--command", required=True, help="the training command; --env-id, --seed and --run-dir are appended")
+    add("--num-seeds", type=int, default=3, help="seeds per game (default: 3)")
+    add("--start-seed", type=int, default=1, help="the first seed (default: 1)")
+    add("--workers", type=int, help="runs at once; 0 only prints the commands (default: one per GPU; all on Slurm)")
+    add("--out", type=Path, default=Path("runs/sweep"), help="the folder for runs and logs (default: runs/sweep)")
+    add = parser.add_argument_group("Slurm").add_argument
+    add("--slurm", action="store_true", help="submit a job array; implied by --slurm-partition")
+    add("--slurm-partition", help="the partition (default: the cluster's)")
+    add("--slurm-account", help="the account to charge")
+    add("--slurm-minutes", type=int, default=720, help="time limit, after which a job requeues (default: 720)")
+    add("--slurm-cpus", type=int, default=8, help="cores per job (default: 8)")
+    add("--slurm-gpus", type=int, default=1, help="GPUs per job (default: 1)")
+    add("--slurm-mem-gb", type=int, default=16, help="memory per job (default: 16)")
+    add("--slurm-wait", action="store_true", help="wait for the jobs, and report their failures")
+    args = parser.parse(argv)
+    args.slurm = args.slurm or args.slurm_partition is not None
+    least = {"num_seeds": 1, "start_seed": 0, "workers": 0}
+    least |= {"slurm_minutes": 3, "slurm_cpus": 1, "slurm_gpus": 0, "slurm_mem_gb": 1}
+    for name, low in least.items():
+        value = getattr(args, name)
+        require(value is None or value >= low, f"{cli.flag(name)} must be {low} or more, not {value}")
+    return args
+
+
+def plan(args: argparse.Namespace) -> list[Job]:
+    """Seed by seed, so that an unfinished sweep covers every game."""
+    try:
+        command = tuple(shlex.split(args.command))
+    except ValueError as error:
+        raise UsageError(f"--command cannot be split into words ({error}); check its quotes") from None
+    require(command, "--command is empty; give one such as 'python dqn_atari.py'")
+    given = {word.partition("=")[0].replace("_", "-") for word in command}
+    clashes = ", ".join(sorted(given & {"--env-id", "--seed", "--run-dir", "--resume"}))
+    require(not clashes, f"--command must not set {clashes}; the sweep chooses each run's game, seed and folder")
+    env_ids = dict.fromkeys(env_id for name in args.env_ids for env_id in SUITES.get(name.lower(), [name]))
+    seeds = range(args.start_seed, args.start_seed + args.num_seeds)
+    jobs = [Job(command, env_id, seed, args.out) for seed in seeds for env_id in env_ids]
+    require(len({job.name for job in jobs}) == len(jobs), "--env-ids has two ids that would share a folder; drop one")
+    return jobs
+
+
+def write_manifest(jobs: list[Job], out: Path) -> None:
+    """List every run that was ever planned in `out`, so that a report can name the missing ones."""
+    files.require_writable(out, "--out")
+    runs = files.read_json(out / MANIFEST).get("runs", {}) if (out / MANIFEST).exists() else {}
+    runs |= {job.name: {"env_id": job.env_id, "seed": job.seed} for job in jobs}
+    (out / "logs").mkdir(parents=True, exist_ok=True)
+    files.write_json(out / MANIFEST, {"format_version": 1, "command": shlex.join(jobs[0].base_command), "runs": runs})
+
+
+def visible_gpus() -> list[str]:
+    import torch
+
+    count = torch.cuda.device_count()
+    return (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")[:count]
+
+
+def divide(workers: int, cores: list[int], usable: int, gpus: list[str]) -> list[Worker]:
+    """Give each worker cores of its own, and its share of the GPUs. `usable` is the cores' quota."""
+    shares = []
+    for i in range(workers):
+        own_cores = cores[i * len(cores) // workers : (i + 1) * len(cores) // workers]
+        threads = str(max(1, min(len(own_cores), usable // workers)))
+        variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+        if gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[i % len(gpus) :: workers])
+        shares.append((variables, own_cores))
+    return shares
+
+
+def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
+    """Run `jobs`, and return those that failed."""
+    waiting, idle, failed = deque(jobs), list(workers), []
+    running: dict[subprocess.Popen[bytes], tuple[Job, Worker]] = {}
+    last_status = time.monotonic()
+    with signals.deferred():
+        try:
+            while (waiting or running) and not signals.received():
+                while waiting and idle:
+                    job, worker = waiting.popleft(), idle.pop(0)
+                    running[job.start(*worker)] = job, worker
+                    print(f"started {job.name}; log: {job.log}", flush=True)
+                time.sleep(0.2)
+                for process in [process for process in running if process.poll() is not None]:
+                    job, worker = running.pop(process)
+                    idle.append(worker)
+                    if process.returncode == 0:
+                        job.mark_done()
+                    else:
+                        failed.append(job)
+                    outcome = f"FAILED with exit code {process.returncode}:" if process.returncode else "finished"
+                    print(f"[{len(jobs) - len(waiting) - len(running)}/{len(jobs)}] {outcome} {job.name}", flush=True)
+                if time.monotonic() - last_status > STATUS_SECONDS:
+                    last_status = time.monotonic()
+                    for job, _ in running.values():
+                        print(f"  {job.name}: {job.last_line()}", flush=True)
+        finally:
+            for process in running:
+                os.killpg(process.pid, signal.SIGTERM)
+            for process in running:
+                process.wait()
+        if number := signals.received():
+            print(f"{describe_failures(failed)}\n" * bool(failed) + "Stopped. The same command continues the sweep.")
+            raise Stopped(number)
+    return failed
+
+
+def describe_failures(failed: list[Job]) -> str:
+    return "\n".join([f"{len(failed)} failed:", *(f"  {job.name} ({job.log}): {job.last_line()}" for job in failed)])
+
+
+def sweep(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    jobs = plan(args)
+    if args.workers == 0:
+        print("\n".join(shlex.join(job.command) for job in jobs))
+        return
+    program = jobs[0].base_command[0]
+    require(args.slurm or shutil.which(program, path=search_path()), f"--command: there is no program {program!r}")
+    require(not args.slurm or shutil.which("sbatch"), "--slurm needs sbatch; run this on the cluster's login node")
+    write_manifest(jobs, args.out)
+    left = [job for job in jobs if not job.is_done()]
+    print(f"{len(jobs)} runs, {len(jobs) - len(left)} already finished.", flush=True)
+    if left and args.slurm:
+        from cleanrl_utils import slurm
+
+        failed = slurm.submit(left, args)
+    elif left:
+        gpus = visible_gpus()
+        wanted = min(args.workers or max(1, len(gpus)), len(left))
+        if wanted > machine.cores():
+            print(f"Using {machine.cores()} workers, one per core.")
+        failed = run_locally(left, divide(min(wanted, machine.cores()), machine.core_ids(), machine.cores(), gpus))
+    if left and failed:
+        raise RunError(describe_failures(failed))
+    print(f"Report: python -m cleanrl_utils.report {shlex.quote(str(args.out))} --out reports")
+
+
+if __name__ == "__main__":
+    cli.run(sweep)

@@ -1,0 +1,28 @@
+"""Drop-in layers and layouts. They compute what the plain ones do, and save the same state dict."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Float32Linear(nn.Linear):
+    """A linear layer that stays in fp32 under `--precision bf16`, whose 8 bits would blur close outputs."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_meta:
+            return super().forward(input)
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())
+
+
+class WideLinear(nn.Linear):
+    """A linear layer with far more units than a batch has samples, where a CPU is faster at the transposed product."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_cpu or input.dim() != 2 or self.bias is None:
+            return super().forward(input)
+        return torch.addmm(self.bias.unsqueeze(1), self.weight, input.T).T
+
+
+def channels_last(module: nn.Module) -> None:
+    """Store the convolutions' weights in the layout that oneDNN and tensor cores are fastest on."""
+    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
