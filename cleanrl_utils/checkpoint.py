@@ -101,7 +101,8 @@ class Checkpoint:
     def save(self, state: dict[str, Any]) -> None:
         """Write `state`, whose "parts" come from `export`."""
         self.folder.mkdir(exist_ok=True)
-        parts, rings = copy.copy(state["parts"]), {}
+        parts = copy.copy(state["parts"])
+        rings: dict[str, Any] = {}
         try:
             for name, (part, key, ring) in _rings(parts).items():
                 parts[part] = {**parts[part], key: None}

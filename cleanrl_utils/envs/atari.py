@@ -36,7 +36,8 @@ def has_fire(env: gym.Env) -> bool:
 def _inspect(name: str) -> tuple[bool, int, tuple[int, ...] | None]:
     with make_game(name) as env:
         actions: Any = env.action_space
-        return has_fire(env), int(actions.n), env.observation_space.shape
+        found = has_fire(env), int(actions.n), env.observation_space.shape
+    return found
 
 
 def envpool_plays(env_id: str) -> bool:

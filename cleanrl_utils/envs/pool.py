@@ -32,6 +32,8 @@ def load_qt() -> None:
                 f"Procgen cannot load a system library ({error}).\nInstall libgl1 and libglib2.0-0 (Debian, Ubuntu) "
                 "or mesa-libGL and glib2 (Fedora, RHEL), and the PyQt5-Qt5 wheel."
             ) from None
+    if "envpool.procgen" in sys.modules:  # EnvPool was imported first, and remembers that Qt was missing
+        importlib.reload(sys.modules["envpool.procgen"])
 
 
 def import_envpool() -> ModuleType:

@@ -1,0 +1,51 @@
+"""The README.md of a Hub repository."""
+
+import shlex
+from typing import Any
+
+import numpy as np
+from huggingface_hub import EvalResult, ModelCardData
+
+from cleanrl_utils import config, markdown
+
+
+def write(
+    flags: dict[str, Any], returns: list[float], repo_id: str, algo_name: str, script: str | None, has_video: bool
+) -> str:
+    env_id = str(flags["env_id"])
+    result = f"{np.mean(returns):.2f} +/- {np.std(returns):.2f}"
+    task = "reinforcement-learning"
+    metadata = ModelCardData(
+        library_name="onefile-rl",
+        tags=[env_id, task, "deep-reinforcement-learning"],
+        model_name=algo_name,
+        eval_results=[
+            EvalResult(
+                task_type=task, dataset_type=env_id, dataset_name=env_id, metric_type="mean_reward", metric_value=result
+            )
+        ],
+    )
+    playing = {"hf_repository": repo_id} | {name: flags.get(name) for name in ("env_id", "seed", "eval_epsilon")}
+    play = config.command_line(["python", "-m", "cleanrl_utils.enjoy"], playing | {"eval_episodes": len(returns)})
+    learning = config.learning_flags(flags)
+    sections = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {markdown.escape(algo_name)} playing {markdown.escape(env_id)}",
+        f"Trained with onefile-rl. Mean return **{result}** (standard deviation) over {len(returns)} whole episodes.",
+    ]
+    if has_video:
+        sections.append(f'<video controls src="https://huggingface.co/{repo_id}/resolve/main/replay.mp4"></video>')
+    sections += ["## Play", "With onefile-rl installed; this reads weights only:", markdown.code_block(play)]
+    if script:
+        download = shlex.join(["hf", "download", repo_id, script, "--local-dir", "."])
+        train = config.command_line(
+            ["python", script], learning | {"precision": flags.get("precision"), "save_model": True}
+        )
+        sections += [
+            "## Reproduce",
+            "This runs the script in this repository, so read it first. If its network or games were edited, "
+            "give it to the command above too, with `--script`.",
+            markdown.code_block(f"{download}\n{train}"),
+        ]
+    sections += ["## Hyperparameters", markdown.table(["Flag", "Value"], learning.items())]
+    return "\n\n".join(sections) + "\n"

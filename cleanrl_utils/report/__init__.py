@@ -1,0 +1,1 @@
+"""Turn run folders into tables and figures: `python -m cleanrl_utils.report DIR... --out DIR`."""

@@ -1,0 +1,187 @@
+"""Small runs, toy games, and readers for what a run leaves behind."""
+
+import csv
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+import dqn_atari
+import ppo_procgen
+from cleanrl_utils import config
+
+ROOT = Path(__file__).resolve().parent.parent
+SCRIPTS = {"dqn": dqn_atari, "ppo": ppo_procgen}
+SMALL = {
+    "dqn": dict(total_timesteps=160, learning_starts=80, buffer_size=120, num_envs=2, batch_size=4, log_every=40)
+    | dict(target_network_frequency=20, eval_episodes=2, cuda=False),
+    "ppo": dict(total_timesteps=96, num_envs=4, num_steps=8, num_minibatches=2, update_epochs=1)
+    | dict(eval_episodes=2, cuda=False),
+}
+
+
+def small_args(algorithm, **flags):
+    return SCRIPTS[algorithm].Args(**SMALL[algorithm] | flags)
+
+
+def train(algorithm, run_dir="run", **flags):
+    SCRIPTS[algorithm].train(small_args(algorithm, run_dir=str(run_dir), **flags))
+    return Path(run_dir)
+
+
+def words(algorithm, **flags):
+    """The arguments to Python for a small run."""
+    return shlex.split(config.command_line([SCRIPTS[algorithm].__file__], SMALL[algorithm] | flags))
+
+
+def environment(**variables):
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep)
+    programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return {**os.environ, "PYTHONPATH": path, "PATH": programs, **variables}
+
+
+def start(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=environment(**variables), **pipes)
+
+
+def finish(process, code=0):
+    try:
+        output = process.communicate(timeout=300)[0]
+    finally:
+        process.kill()
+    assert code is None or process.returncode == code, output
+    return output
+
+
+def python(*arguments, code=0, **variables):
+    return finish(start(*arguments, **variables), code)
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        if time.monotonic() > deadline:
+            process.kill()
+            raise TimeoutError(process.communicate()[0])
+        time.sleep(0.02)
+
+
+def scalars(run_dir):
+    """Every scalar in the event files, as written, with none of TensorBoard's purging."""
+    found = {}
+    for path in sorted(Path(run_dir).glob("events.out.tfevents.*"), key=lambda path: path.stat().st_mtime_ns):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                found.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return found
+
+
+def episodes(run_dir):
+    with Path(run_dir, "episodes.csv").open() as file:
+        return [(int(row["global_step"]), float(row["return"]), int(row["length"])) for row in csv.DictReader(file)]
+
+
+def summary(run_dir):
+    return json.loads(Path(run_dir, "summary.json").read_text())
+
+
+def state(run_dir):
+    return torch.load(Path(run_dir, "checkpoint", "state.pt"), weights_only=True, map_location="cpu")
+
+
+def weights(run_dir):
+    return next(iter(state(run_dir)["parts"].values()))
+
+
+def same(a, b):
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def spaces(algorithm, actions=None):
+    shape, default = ((4, 84, 84), 4) if algorithm == "dqn" else ((64, 64, 3), 15)
+    return SimpleNamespace(
+        single_observation_space=gym.spaces.Box(0, 255, shape, np.uint8),
+        single_action_space=gym.spaces.Discrete(actions or default),
+    )
+
+
+def network(algorithm, actions=None, **options):
+    return (dqn_atari.QNetwork if algorithm == "dqn" else ppo_procgen.Agent)(spaces(algorithm, actions), **options)
+
+
+def vector(thunks):
+    return gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+
+class CueGame(gym.Env):
+    """The top or the bottom half is lit. The action that names it earns 1, which is paid `delay` steps later."""
+
+    def __init__(self, shape, seed, delay):
+        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = gym.spaces.Discrete(2)
+        self.rng, self.delay = np.random.default_rng(seed), delay
+
+    def picture(self, halves, brightness):
+        frame = np.zeros(self.observation_space.shape, np.uint8)
+        for half in halves:
+            frame[half * len(frame) // 2 : (half + 1) * len(frame) // 2] = brightness
+        return frame
+
+    def reset(self, *, seed=None, options=None):
+        self.cue, self.steps = int(self.rng.integers(2)), 0
+        return self.picture([self.cue], 255), {}
+
+    def step(self, action):
+        if self.steps == 0:
+            self.won = action == self.cue
+        self.steps += 1
+        done = self.steps > self.delay
+        return self.picture([0, 1], 200 * self.won), float(done and self.won), done, False, {}
+
+
+def cue_games(algorithm):
+    """A stand-in for a script's `make_envs`. DQN's reward is late, so that it has to bootstrap."""
+
+    def make(seed):
+        if algorithm == "ppo":
+            return gym.wrappers.RecordEpisodeStatistics(CueGame((16, 16, 3), seed, delay=0))
+        game = gym.wrappers.RecordEpisodeStatistics(CueGame((84, 84), seed, delay=1))
+        return gym.wrappers.FrameStackObservation(game, 4)
+
+    return lambda args, seeds, video_name=None: vector([lambda seed=seed: make(seed) for seed in seeds])
+
+
+def video_frames(path):
+    import imageio_ffmpeg
+
+    reader = imageio_ffmpeg.read_frames(str(path))
+    meta = next(reader)
+    return meta, [np.frombuffer(frame, np.uint8).reshape(*meta["size"][::-1], 3) for frame in reader]
+
+
+def random_batch(algorithm, size):
+    obs = torch.randint(256, (2, size, *spaces(algorithm).single_observation_space.shape), dtype=torch.uint8)
+    actions, noise = torch.randint(4, (size,)), torch.randn(4, size)
+    if algorithm == "dqn":
+        return dqn_atari.Batch(obs[0], actions, noise[0], torch.full((size,), 0.99), obs[1])
+    return ppo_procgen.Batch(obs[0], actions, noise[0] * 0.2 - np.log(15), *noise[1:])

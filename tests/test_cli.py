@@ -1,0 +1,176 @@
+"""Flags, and the refusal of bad ones before anything is made."""
+
+import dataclasses
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import SCRIPTS
+
+import dqn_atari
+import ppo_procgen
+from cleanrl_utils import cli, config, machine
+from cleanrl_utils.envs import pool
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--track", {"track": True}),
+        ("--track True --seed 3", {"track": True, "seed": 3}),
+        ("--cuda False", {"cuda": False}),
+        ("--cuda=false", {"cuda": False}),
+        ("--no-cuda --no_torch_deterministic", {"cuda": False, "torch_deterministic": False}),
+        ("--env_id Pong", {"env_id": "Pong"}),
+        ("--total-timesteps 2e7", {"total_timesteps": 20_000_000}),
+        ("--total-timesteps 20_000_000", {"total_timesteps": 20_000_000}),
+        ("--exp-name 1e7 --hf-entity ''", {"exp_name": "1e7"}),
+        ("--exp-name=--a_b=c --precision bf16", {"exp_name": "--a_b=c", "precision": "bf16"}),
+        ("--seed 2 --seed 3 --wandb-entity None", {"seed": 3}),
+    ],
+)
+def test_spellings(line, expected):
+    assert cli.parse(dqn_atari.Args, shlex.split(line)) == dqn_atari.Args(**expected)
+
+
+def test_a_printed_command_gives_back_its_flags():
+    args = ppo_procgen.Args(exp_name="-a b'$(c)", gae=False, anneal_lr=True, target_kl=1e-7, ent_coef=-1.0)
+    assert cli.parse(ppo_procgen.Args, shlex.split(config.command_line([], vars(args)))) == args
+
+
+@pytest.mark.parametrize("script", SCRIPTS.values())
+def test_help_explains_every_flag(script, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.parse(script.Args, ["--help"])
+    text, source = " ".join(re.sub("[│]", "", capsys.readouterr().out).split()), Path(script.__file__).read_text()
+    for field in dataclasses.fields(script.Args):
+        sentence = re.search(rf'\n    {field.name}: .*\n    """(.+)"""', source)[1]
+        assert config.flag(field.name) in text and sentence[:8] in text
+
+
+def refusal(script, line, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["script", *shlex.split(line)])
+    monkeypatch.setattr(script, "make_envs", lambda *args: pytest.fail("a game was started"))
+    before = set(Path().rglob("*"))
+    with pytest.raises(SystemExit) as stop:
+        script.main()
+    message = capsys.readouterr().err
+    assert stop.value.code == 2 and len(message.splitlines()) <= 2
+    assert set(Path().rglob("*")) == before
+    return message
+
+
+BAD = {
+    "both": [
+        ("--seed -1", "--seed must be from 0"),
+        ("--seed 5e9", "--seed must be from 0"),
+        ("--seed 1.5", "--seed takes a whole number"),
+        ("--seed", "--seed needs a value"),
+        ("--sed 1", "did you mean --seed"),
+        ("Pong", "flags start with --"),
+        ("--cuda maybe", "--cuda takes True or False"),
+        ("--precision fp16", "fp32, tf32, bf16"),
+        ("--total-timesteps lots", "takes a number"),
+        ("--total-timesteps 1e999999", "too large"),
+        ("--total-timesteps 0", "--total-timesteps must be 1 or more"),
+        ("--learning-rate nan", "finite"),
+        ("--learning-rate 1e999", "finite"),
+        ("--learning-rate 0", "--learning-rate must be above 0"),
+        ("--gamma 1.01", "--gamma must be from 0 to 1"),
+        ("--num-envs 0", "--num-envs must be from 1"),
+        ("--num-envs 1e9", "--num-envs must be from 1"),
+        ("--eval-episodes 0", "--eval-episodes"),
+        ("--checkpoint-minutes -1", "--checkpoint-minutes"),
+        ("--exp-name ''", "--exp-name"),
+        ("--env-id ''", "--env-id"),
+        ("--resume nowhere", "not a run folder"),
+        ("--run-dir file/run", "--run-dir: .*file is not a folder"),
+        ("--run-dir /proc/run", "--run-dir"),
+        (f"--run-dir {'x' * 300}", "--run-dir"),
+        ("--load-model absent", "no model file"),
+        ("--load-model file --capture-video", "not a model file"),
+        ("--upload-model", "hf auth login"),
+    ],
+    "dqn": [
+        ("--env-id Brekout", "did you mean Breakout"),
+        ("--env-id coinrun", "use ppo_procgen.py"),
+        ("--env-id Pong-v5", "ambiguous"),
+        ("--buffer-size 1e12", "GB of memory.*lower --buffer-size"),
+        ("--batch-size 1e9", "GB of memory.*lower --batch-size"),
+        ("--buffer-size 10 --n-step 3", "--buffer-size must be"),
+        ("--train-frequency 0", "--train-frequency"),
+        ("--tau 0", "--tau"),
+        ("--end-e 2", "--end-e"),
+    ],
+    "ppo": [
+        ("--env-id starpilt", "did you mean starpilot"),
+        ("--env-id PongNoFrameskip-v4", "use dqn_atari.py"),
+        ("--distribution-mode memory", "it has easy, hard, extreme"),
+        ("--num-minibatches 7", "--num-minibatches must divide"),
+        ("--num-minibatches 16384", "one sample each"),
+        ("--total-timesteps 1000", "16,384 steps"),
+        ("--num-levels -1", "--num-levels"),
+        ("--num-levels 200 --start-level 2147483600", "32-bit"),
+        ("--start-level 5", "no effect"),
+        ("--env-id maze --distribution-mode exploration --num-levels 5", "one fixed level"),
+        ("--num-steps 1e9 --total-timesteps 1e12", "GB of memory.*lower --num-steps"),
+        ("--model-scale 1e4", "GB of memory.*lower --model-scale"),
+        ("--target-kl 0", "--target-kl"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "line", "cause"), [(name, *case) for name in SCRIPTS for case in BAD["both"] + BAD[name]]
+)
+def test_bad_input_is_refused_before_any_folder_or_game(algorithm, line, cause, monkeypatch, capsys):
+    Path("file").write_text("text")
+    small = "--no-cuda --buffer-size 1000" if algorithm == "dqn" else "--no-cuda"
+    assert re.search(cause, refusal(SCRIPTS[algorithm], f"{small} {line}", monkeypatch, capsys))
+
+
+def test_unwritable_folder(monkeypatch, capsys):
+    monkeypatch.setattr(os, "access", lambda *args: False)  # root can write anywhere, so permissions would not do
+    assert "not writable" in refusal(ppo_procgen, "", monkeypatch, capsys)
+
+
+def test_missing_system_libraries_are_named(monkeypatch, capsys):
+    def missing(*args):
+        raise OSError("libGL.so.1: cannot open shared object file")
+
+    pool.load_qt.cache_clear()
+    monkeypatch.setattr(pool.ctypes, "CDLL", missing)
+    assert re.search(r"(?s)libGL\.so\.1.*libgl1 and libglib2\.0-0", refusal(ppo_procgen, "", monkeypatch, capsys))
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "2000000000", "cpu.max": "50000 100000"}),
+        (
+            "4:memory:/job\n3:cpu,cpuacct:/",
+            {
+                "memory/job/memory.limit_in_bytes": "2000000000",
+                "cpu/cpu.cfs_quota_us": "1",
+                "cpu/cpu.cfs_period_us": "1",
+            },
+        ),
+    ],
+)
+def test_container_limits(groups, files, monkeypatch, capsys):
+    for name, text in {"own": groups, **files}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text + "\n")
+    monkeypatch.setattr(machine, "CGROUP_ROOT", Path())
+    monkeypatch.setattr(machine, "OWN_CGROUPS", Path("own"))
+    assert machine.cores() == 1
+    assert "the limit here is 2.0 GB; lower --buffer-size" in refusal(dqn_atari, "--no-cuda", monkeypatch, capsys)
+
+
+def test_dqn_under_torchrun_points_to_a_sweep(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "cleanrl_utils.benchmark" in refusal(dqn_atari, "", monkeypatch, capsys)

@@ -1,0 +1,90 @@
+"""Two gloo ranks on loopback, started by torchrun."""
+
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import ROOT, episodes, finish, network, random_batch, same, start, state, summary, wait_until, words
+
+import ppo_procgen
+
+# Each rank takes its half of one minibatch through the real `update`, then trains for real.
+WORKER = """
+import os, sys, torch, numpy as np, ppo_procgen as ppo
+from cleanrl_utils import distributed
+from cleanrl_utils.accelerate import Accelerator
+from cleanrl_utils.run import Run
+rank, saved, updates = distributed.rank(), {"episodes": []}, []
+capture, finish, log_episodes = Accelerator.capture, Run.finish, Run.log_episodes
+Accelerator.capture = lambda self, function: (updates.append(function), capture(self, function))[1]
+def spy_on_episodes(run, infos):
+    saved["episodes"] += sys.modules["cleanrl_utils.envs"].finished_episodes(infos)
+    log_episodes(run, infos)
+def spy_on_finish(run, evaluate):
+    agent = run._parts["agent"]
+    saved["weights"] = {name: value.clone() for name, value in agent.state_dict().items()}
+    saved["scaler"] = {name: float(value) for name, value in run._parts["reward_scaler"].state_dict().items()}
+    saved["seeds"], saved["draw"] = run.env_seeds(), torch.rand(1).item()
+    finish(run, evaluate)
+    updates[1](*(tensor.chunk(2)[rank] for tensor in torch.load("batch.pt")))
+    saved["gradient"] = torch.cat([parameter.grad.flatten() for parameter in agent.parameters()])
+    saved["scaled"] = ppo.RewardScaler(2, 0.5)(np.array([[1.0, 2], [3, 6]][rank]), np.zeros(2, bool)).tolist()
+    torch.save(saved, f"rank{rank}.pt")
+Run.finish, Run.log_episodes = spy_on_finish, spy_on_episodes
+ppo.main()
+"""
+
+
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return start("-m", "torch.distributed.run", *options, *arguments, GLOO_SOCKET_IFNAME="lo")
+
+
+def test_two_ranks_train_one_agent():
+    torch.manual_seed(0)
+    batch = random_batch("ppo", 16)
+    torch.save(list(batch), "batch.pt")
+    Path("worker.py").write_text(WORKER)
+    flags = dict(total_timesteps=640, num_steps=40, update_epochs=2, target_kl=1e-12, max_grad_norm=1e9)
+    finish(torchrun("worker.py", *words("ppo", **flags)[1:]))
+    (run,) = Path("runs").iterdir()
+    first, second = (torch.load(f"rank{rank}.pt") for rank in (0, 1))
+    assert same(first["weights"], second["weights"]) and first["scaler"] == second["scaler"]
+    assert first["scaler"]["count"] == pytest.approx(640, abs=0.01)
+    assert len({*first["seeds"], *second["seeds"]}) == 4 and first["draw"] != second["draw"]
+    assert (summary(run)["global_step"], summary(run)["gradient_steps"]) == (640, 4 * 2)  # both stopped on KL
+    assert first["episodes"] and second["episodes"]
+    assert sorted(row[1:] for row in episodes(run)) == sorted(first["episodes"] + second["episodes"])
+    np.testing.assert_allclose(first["scaled"] + second["scaled"], [1, 2, 3, 6] / np.std([1, 2, 3, 6]), rtol=1e-3)
+
+    agent = network("ppo")
+    agent.load_state_dict(first["weights"])
+    whole = batch._replace(advantages=ppo_procgen.normalize(batch.advantages))
+    ppo_procgen.ppo_loss(agent, whole, torch.tensor(0.2), ppo_procgen.Args())["loss"].backward()
+    expected = torch.cat([parameter.grad.flatten() for parameter in agent.parameters()])
+    assert torch.equal(first["gradient"], second["gradient"])
+    assert (first["gradient"] - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_a_signal_to_one_rank_stops_both_and_they_resume():
+    command = words("ppo", total_timesteps=960, run_dir="run", checkpoint_minutes=1e-9)
+    process = torchrun(*command)
+    wait_until(lambda: Path("run/checkpoint/state.pt").exists() and state("run")["counters"]["global_step"], process)
+    workers = psutil.Process(process.pid).children()
+    next(worker for worker in workers if worker.environ().get("RANK") == "1").send_signal(signal.SIGUSR1)
+    assert finish(process, code=1).count("continue with --resume run") == 1
+    stopped = state("run")
+    assert 0 < stopped["counters"]["global_step"] < 960 and not same(*stopped["random"])
+
+    assert "Resuming at step" in finish(
+        torchrun(ROOT / "ppo_procgen.py", "--resume", "run", "--checkpoint-minutes", "0")
+    )
+    assert (summary("run")["global_step"], summary("run")["gradient_steps"]) == (960, 60)
+    assert episodes("run") == sorted(episodes("run"), key=lambda row: row[0])

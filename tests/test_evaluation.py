@@ -1,0 +1,196 @@
+"""Evaluation, and `enjoy` on local runs and files."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, network, python, summary, train, vector, words
+
+import dqn_atari
+import ppo_procgen
+from cleanrl_utils import cli, enjoy, models, scores
+from cleanrl_utils.envs import atari
+from cleanrl_utils.errors import UsageError
+from cleanrl_utils.evals import dqn_eval, ppo_eval
+
+
+def play(line):
+    return enjoy.enjoy(cli.parse(enjoy.Args, ["--no-cuda", *line.split()]))
+
+
+def save_bare(algorithm, path="bare.cleanrl_model", **options):
+    """As CleanRL saves: contiguous tensors, and no label."""
+    torch.manual_seed(0)
+    torch.save({name: value.contiguous() for name, value in network(algorithm, **options).state_dict().items()}, path)
+    return path
+
+
+@pytest.mark.parametrize(("env_id", "actions", "lives"), [("Breakout", 4, 5), ("SpaceInvaders", 6, 3)])
+def test_atari_scores_are_raw_and_of_whole_games(env_id, actions, lives, monkeypatch):
+    frames, make_game = [], atari.make_game
+
+    class Spy(gym.Wrapper):
+        def step(self, action):
+            result = self.env.step(action)
+            frames.append((result[1], result[4]["lives"], result[2]))
+            return result
+
+    monkeypatch.setattr(atari, "make_game", lambda env_id: Spy(make_game(env_id)))
+    model = save_bare("dqn", actions=actions)
+    returns = dqn_eval.evaluate(model, dqn_atari.make_env, env_id, 1, "eval", dqn_atari.QNetwork, epsilon=1, seed=3)
+    rewards, lives_left, game_overs = zip(*frames, strict=True)
+    assert returns == [sum(rewards)] and lives_left[0] == lives and game_overs.index(True) == len(frames) - 1
+    assert env_id == "Breakout" or max(rewards) > 1
+    assert [path.name for path in Path("videos/eval").iterdir()] == ["episode-0.mp4"]
+
+
+def test_a_game_that_never_ends_is_cut_and_says_so(monkeypatch):
+    monkeypatch.setattr(atari, "MAX_STEPS", 150)
+    monkeypatch.setattr(atari, "has_fire", lambda env: False)
+    idle = network("dqn")
+    idle.network[9].bias.data[0] = 1000  # never fires, so the ball never appears
+    evaluation = dqn_eval.play(idle, dqn_atari.make_env, "Breakout", 1, seed=1, epsilon=0)
+    assert (evaluation.lengths, evaluation.cut) == ([150], [True]) and "1 cut at the frame cap" in str(evaluation)
+
+
+class FixedLength(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8), gym.spaces.Discrete(15)
+
+    def __init__(self, length):
+        self.length = length
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros((64, 64, 3), np.uint8), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros((64, 64, 3), np.uint8), 1.0, self.steps == self.length, False, {}
+
+
+def test_short_episodes_are_not_favoured_and_endless_ones_are_cut(monkeypatch):
+    monkeypatch.setattr(ppo_eval, "MAX_STEPS", 110)
+    envs = vector([lambda length=length: FixedLength(length) for length in (1, 100, 3, None)])
+    evaluation = ppo_eval.play(network("ppo"), lambda *args: envs, ppo_procgen.Args(eval_episodes=4))
+    assert evaluation.returns == evaluation.lengths == [1, 100, 3, 110]
+    assert evaluation.cut == [False, False, False, True]
+
+
+def test_held_out_evaluation_plays_other_levels():
+    seen = []
+
+    def make_envs(args, seeds):
+        seen.append(set(ppo_procgen.make_envs(args, seeds).reset()[1]["level_seed"].tolist()))
+        return vector([lambda: FixedLength(len(seen))] * len(seeds))
+
+    args = ppo_procgen.Args(num_levels=3, start_level=10, eval_episodes=20)
+    evaluation = ppo_eval.play_seen_and_held_out(network("ppo"), make_envs, args, None)
+    assert seen[0] == {10, 11, 12} and len(seen[1]) == 20 and min(seen[1]) > 12
+    assert evaluation.as_dict()["generalization_gap"] == -1
+
+
+def test_enjoy_repeats_a_run_s_evaluation_and_follows_its_network(capsys):
+    run = train("ppo", save_model=True, model_scale=2, pool_head=True, distribution_mode="hard", num_levels=4, seed=5)
+    expected, model = summary(run)["evaluation"], run / "ppo_procgen.cleanrl_model"
+    play("--run-dir run --json out/result.json")
+    result = json.loads(Path("out/result.json").read_text())
+    assert (result["returns"], result["lengths"]) == (expected["returns"], expected["lengths"])
+    assert result["normalized_score"] == pytest.approx((expected["mean_return"] - 1.5) / (35 - 1.5))
+    output = capsys.readouterr().out
+    assert (
+        f"episode 1: return {expected['returns'][1]:g}, length {expected['lengths'][1]}" in output and "95%" in output
+    )
+
+    shutil.move(model, "moved")
+    assert play("--model-path moved --eval-episodes 2").lengths == expected["lengths"]
+    assert play("--run-dir run").lengths == expected["lengths"]  # from the checkpoint
+    returns = ppo_eval.evaluate(
+        "moved", ppo_procgen.make_envs, "starpilot", 2, "", ppo_procgen.Agent, seed=5, capture_video=False
+    )
+    assert returns == expected["returns"]
+    assert play("--run-dir run --num-levels 0 --distribution-mode easy").lengths != expected["lengths"]
+
+
+def test_bare_files_play():
+    assert play(f"--model-path {save_bare('dqn')} --env-id Breakout --eval-episodes 1").lengths[0] > 100
+    model = save_bare("ppo", model_scale=2, pool_head=True)
+    assert len(play(f"--model-path {model} --env-id starpilot --eval-episodes 2").returns) == 2
+
+
+def test_a_renamed_and_edited_copy_plays_but_only_for_the_account_that_ran_it(monkeypatch, capsys):
+    source = (ROOT / "ppo_procgen.py").read_text()
+    Path("my_idea.py").write_text(source.replace("256)", "64)").replace("head(256", "head(64") + "print('imported')\n")
+    python("my_idea.py", *words("ppo", save_model=True, run_dir="run")[1:])
+    Path("my_idea.py").unlink()
+    expected = summary("run")["evaluation"]["lengths"]
+    assert Path("run/my_idea.cleanrl_model").exists() and play("--run-dir run").lengths == expected
+    assert "imported" in capsys.readouterr().out
+
+    monkeypatch.setenv("XDG_STATE_HOME", "elsewhere")  # as when the folder was downloaded
+    with pytest.raises(UsageError, match="another network"):
+        play("--run-dir run")
+    output = capsys.readouterr().out
+    assert "imported" not in output and "--script" in output
+    assert play("--run-dir run --script run/my_idea.py").lengths == expected
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "cause"),
+    [
+        ("pong", "--env-id SpaceInvaders", "trained on another game, Pong"),
+        ("bare", "--env-id Pong", "another game: it has 4 actions and this one 6"),
+        ("bare", "", "give --env-id"),
+        ("bare", "--env-id Breakout --num-levels 3", "does not apply"),
+        ("bare", "--env-id Breakout --eval-episodes 0", "--eval-episodes"),
+        ("bare", f"--env-id starpilot --script {ROOT / 'ppo_procgen.py'}", "a DQN model, not a PPO one"),
+        ("bare", "--env-id starpilot", "is a Procgen game"),
+        ("cut", "--env-id Breakout", "cut short"),
+        ("pickled", "--env-id Breakout", "pickled objects"),
+        ("mixed", "--env-id Breakout", "other than a state dict"),
+        ("bare", "--run-dir run", "give one of"),
+    ],
+)
+def test_a_wrong_model_is_refused_in_a_line(file, flags, cause):
+    save_bare("dqn", "bare")
+    models.save(Path("pong"), network("dqn", actions=6), "dqn", {"env_id": "Pong"})
+    Path("cut").write_bytes(Path("bare").read_bytes()[:100_000])
+    torch.save({"weight": Payload()}, "pickled")
+    torch.save({"weight": torch.zeros(1), "step": 3}, "mixed")
+    with pytest.raises(UsageError, match=cause) as refusal:
+        play(f"--model-path {file} {flags}")
+    assert "\n" not in str(refusal.value) and not Path("ran").exists()
+
+
+@pytest.mark.parametrize(("flags", "cause"), [({"model_scale": 2}, "another network"), (None, "a DQN model")])
+def test_load_model_refuses_and_leaves_no_folder(flags, cause):
+    model = save_bare("ppo", **flags) if flags else save_bare("dqn")
+    with pytest.raises(UsageError, match=cause):
+        train("ppo", "runs/new", load_model=model)
+    assert not Path("runs").exists()
+
+
+def test_the_window_shows_the_game(monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    window, frame = enjoy.Window("title"), np.zeros((210, 160, 3), np.uint8)
+    frame[0, 1] = 255, 0, 0
+    window.show(frame)
+    screen = window.pygame.display.get_surface()
+    assert screen.get_size() == (320, 420) and screen.get_at((2, 0))[:3] == (255, 0, 0)
+    window.close()
+
+
+def test_normalised_scores():
+    assert scores.normalize(30.5, "dqn", "ALE/Breakout-v5") == 1 and scores.normalize(-20.7, "dqn", "pong") == 0
+    assert scores.normalize(7.5, "ppo", "CoinRun") == 0.5
+    assert scores.normalize(1, "dqn", "Pooyan") is scores.normalize(1, "ppo", "maze", "memory") is None
+    assert all(scores.normalize(0, "dqn", env_id) is not None for env_id in scores.SUITES["atari-57"])

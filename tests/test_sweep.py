@@ -1,0 +1,110 @@
+import csv
+import os
+import shlex
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import contents, environment, episodes, finish, python, start, state, summary, wait_until, words
+
+from cleanrl_utils import benchmark, slurm
+from cleanrl_utils.errors import UsageError
+from cleanrl_utils.report.__main__ import main as report
+
+
+def test_a_sweep_is_interrupted_completed_and_reported():
+    command = shlex.join(["python", *words("ppo", total_timesteps=640, num_envs=2, num_steps=16)])
+    sweep = ["-m", "cleanrl_utils.benchmark", "--env-ids", "starpilot", "nonesuch", "--command", command]
+    sweep += ["--num-seeds", 1, "--start-seed", 7, "--workers", 2, "--out", "a study"]
+    run = Path("a study/starpilot__seed7")
+    process = start(*sweep)
+    wait_until((run / "episodes.csv").exists, process)
+    process.send_signal(signal.SIGINT)
+    assert "same command continues" in finish(process, 130)
+    assert state(run)["counters"]["global_step"] < 640
+    report(["a study"])
+    assert "Unfinished: a study/starpilot" in Path("reports/report.md").read_text()
+
+    output = python(*sweep, code=1)
+    assert "1 failed:\n  nonesuch__seed7" in output and "not a Procgen game" in output
+    assert (summary(run)["global_step"], summary(run)["gradient_steps"]) == (640, 40)
+    before = contents(run)
+    sweep.remove("nonesuch")
+    assert "1 runs, 1 already finished" in python(*sweep) and contents(run) == before
+
+    report(["a study", "--last-steps", "640"])
+    assert "Missing: a study/nonesuch" in Path("reports/report.md").read_text()
+    (row,) = csv.DictReader(Path("reports/scores.csv").read_text().splitlines())
+    returns = [score for _, score, _ in episodes(run)]
+    assert float(row["training"]) == pytest.approx(sum(returns) / len(returns))
+
+
+@pytest.mark.parametrize(("suite", "games"), [("atari-5", 5), ("atari-57", 57), ("procgen-16", 16)])
+def test_no_workers_only_prints(suite, games, capsys):
+    benchmark.sweep(["--env_ids", suite, "--command", "python x.py --exp-name 'a; b'", "--workers", "0", "--out", "o"])
+    lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
+    assert len({tuple(line) for line in lines}) == 3 * games and not Path("o").exists()
+    game = lines[-1][5]
+    assert lines[-1] == [
+        "python",
+        "x.py",
+        "--exp-name",
+        "a; b",
+        "--env-id",
+        game,
+        "--seed",
+        "3",
+        "--run-dir",
+        f"o/{game}__seed3",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--command", "python x.py --seed=1"], "must not set --seed"),
+        (["--command", "python 'x.py"], "quotes"),
+        (["--command", "nonesuch x.py"], "no program"),
+        (["--command", "python x.py", "--num-seeds", "0"], "--num-seeds"),
+        ([], "--command"),
+    ],
+)
+def test_bad_sweeps_are_refused(flags, cause):
+    with pytest.raises(UsageError, match=cause):
+        benchmark.sweep(["--env-ids", "Pong", *flags])
+    assert not Path("runs").exists()
+
+
+def test_workers_share_cores_and_gpus():
+    shares = benchmark.divide(3, list(range(8)), 8, ["4", "6"])
+    assert [cores for _, cores in shares] == [[0, 1], [2, 3, 4], [5, 6, 7]]
+    assert [variables["CUDA_VISIBLE_DEVICES"] for variables, _ in shares] == ["4", "6", "4"]
+    shares = benchmark.divide(2, list(range(64)), 4, ["0", "1", "2", "3"])
+    assert [(v["OMP_NUM_THREADS"], v["CUDA_VISIBLE_DEVICES"]) for v, _ in shares] == [("2", "0,2"), ("2", "1,3")]
+
+
+def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
+    for name in ("PYTHONPATH", "PATH"):
+        monkeypatch.setenv(name, environment()[name])
+    command = shlex.join(["python", *words("ppo", total_timesteps=960)])
+    flags = ["--env-ids", "maze", "nonesuch", "--command", command, "--num-seeds", "1", "--slurm-gpus", "0"]
+    args = benchmark.parse([*flags, "--slurm-wait", "--out", "study"])
+    good, bad = jobs = benchmark.plan(args)
+    benchmark.write_manifest(jobs, args.out)
+
+    def preempt():
+        """Warn the task, as Slurm does, once its run has started."""
+        deadline = time.monotonic() + 200
+        while not (good.run_dir / "episodes.csv").exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for child in psutil.Process().children(recursive=True):
+            if "maze" in child.cmdline():
+                os.kill(child.ppid(), signal.SIGUSR2)
+
+    threading.Thread(target=preempt, daemon=True).start()
+    assert slurm.submit(jobs, args, cluster="local") == [bad]
+    assert good.log.read_text().count("$ python") == 2 and "Stopped." in good.log.read_text()
+    assert good.is_done() and summary(good.run_dir)["gradient_steps"] == 60
