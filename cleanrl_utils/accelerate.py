@@ -19,7 +19,7 @@ from cleanrl_utils.errors import require
 
 F = TypeVar("F", bound=Callable[..., Any])
 Stats = dict[str, Tensor]
-PIECE_SIZE = 32  # samples whose activations stay in a CPU's cache
+PIECE_SIZE = 16  # samples whose activations stay in a CPU's cache
 GPU_HEADROOM = 2e9  # bytes left free for networks, activations and cuDNN
 
 
@@ -176,7 +176,8 @@ def _tune_allocation() -> None:
     """Use huge pages, and stop glibc from handing activations back after each update only to fault them in again."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it when it first allocates
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_threshold = -1, -3
+        m_trim_threshold, m_mmap_threshold, m_arena_max = -1, -3, -8
         libc = ctypes.CDLL(None)
         libc.mallopt(m_mmap_threshold, 32 << 20)
         libc.mallopt(m_trim_threshold, 256 << 20)
+        libc.mallopt(m_arena_max, 1)  # or each thread would hold on to freed memory of its own

@@ -39,9 +39,7 @@ class WandbMirror:
         self.run.config.update(config["args"], allow_val_change=True)
         self.run.define_metric("*", step_metric="global_step")
         self.run.define_metric("eval/episodic_return", step_metric="eval/episode")
-        code = wandb.Artifact(f"source-{config['wandb_id']}", type="code")
-        code.add_file(str(script))
-        self.run.log_artifact(code)
+        self.run.log_code(str(script.parent), include_fn=lambda path: Path(path) == script)
         name = config["run_name"]
         self.video_folders = {"videos": video.folder_of(name), "eval/videos": video.folder_of(f"{name}-eval")}
         self.sent = {path for folder in self.video_folders.values() for path in folder.glob("*.mp4")}

@@ -135,6 +135,12 @@ def test_acting_and_updating_hold_no_host_read_or_cpu_tensor(algorithm, flags, m
             assert all(tensor.is_meta for tensor in tensors), function
             return function(*args, **kwargs or {})
 
+    class Adam(torch.optim.Adam):
+        def __init__(self, parameters, lr, **options):
+            super().__init__(parameters, **options)  # which reads the rate once, to check it
+            self.param_groups[0]["lr"] = lr
+
+    monkeypatch.setattr(torch.optim, "Adam", Adam)
     monkeypatch.setattr(SCRIPTS[algorithm], "Accelerator", OnMeta)
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *args: None)
     with pytest.raises(Captured):

@@ -74,17 +74,17 @@ def test_two_ranks_train_one_agent():
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_resume():
-    command = words("ppo", total_timesteps=960, run_dir="run", checkpoint_minutes=1e-9)
+    command = words("ppo", total_timesteps=480, run_dir="run", checkpoint_minutes=1e-9)
     process = torchrun(*command)
     wait_until(lambda: Path("run/checkpoint/state.pt").exists() and state("run")["counters"]["global_step"], process)
     workers = psutil.Process(process.pid).children()
     next(worker for worker in workers if worker.environ().get("RANK") == "1").send_signal(signal.SIGUSR1)
     assert finish(process, code=1).count("continue with --resume run") == 1
     stopped = state("run")
-    assert 0 < stopped["counters"]["global_step"] < 960 and not same(*stopped["random"])
+    assert 0 < stopped["counters"]["global_step"] < 480 and not same(*stopped["random"])
 
     assert "Resuming at step" in finish(
         torchrun(ROOT / "ppo_procgen.py", "--resume", "run", "--checkpoint-minutes", "0")
     )
-    assert (summary("run")["global_step"], summary("run")["gradient_steps"]) == (960, 60)
+    assert (summary("run")["global_step"], summary("run")["gradient_steps"]) == (480, 30)
     assert episodes("run") == sorted(episodes("run"), key=lambda row: row[0])

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import os
 import shlex
@@ -101,8 +102,9 @@ def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
         while not (good.run_dir / "episodes.csv").exists() and time.monotonic() < deadline:
             time.sleep(0.02)
         for child in psutil.Process().children(recursive=True):
-            if "maze" in child.cmdline():
-                os.kill(child.ppid(), signal.SIGUSR2)
+            with contextlib.suppress(psutil.NoSuchProcess):  # the failing run may have ended
+                if "maze" in child.cmdline():
+                    os.kill(child.ppid(), signal.SIGUSR2)
 
     threading.Thread(target=preempt, daemon=True).start()
     assert slurm.submit(jobs, args, cluster="local") == [bad]
