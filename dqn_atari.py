@@ -156,9 +156,11 @@ def make_env(env_id: str, seed: int, idx: int, capture_video: bool, run_name: st
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
     """The training games, one per seed: uint8 stacks of (n, 4, 84, 84) that reset in the same step."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
-    if args.env_backend == "envpool" and atari.envpool_plays(args.env_id):
-        envs = atari.AtariPool(args.env_id, seeds)
-        return video.RecordFirstEnv(envs, video_name) if video_name else envs
+    if args.env_backend == "envpool":
+        if atari.envpool_plays(args.env_id):
+            envs = atari.AtariPool(args.env_id, seeds)
+            return video.RecordFirstEnv(envs, video_name) if video_name else envs
+        print(f"EnvPool crops or lacks {args.env_id}, so it runs on the gymnasium back end.")
     thunks = [make_env(args.env_id, seed, i, bool(video_name), video_name or "") for i, seed in enumerate(seeds)]
     return gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 

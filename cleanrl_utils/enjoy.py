@@ -1,7 +1,6 @@
 """Play a trained agent from a run folder, a model file or the Hugging Face Hub, and report its score."""
 
 import dataclasses
-import importlib
 import re
 import sys
 import time
@@ -126,14 +125,15 @@ def find_script(args: Args, model: models.Model, copy: Path | None) -> ModuleTyp
         require(Path(args.script).is_file(), f"--script: there is no file {args.script}")
         return _import(Path(args.script))
     require(model.algorithm in models.SCRIPTS, f"{model.path} is neither a DQN nor a PPO model; name its --script")
-    installed = importlib.import_module(models.SCRIPTS[str(model.algorithm)])
-    if copy is None or not copy.is_file() or copy.read_bytes() == Path(str(installed.__file__)).read_bytes():
-        return installed
-    if trust.is_known(copy.read_bytes()):
+    # By path: importing it by name would prefer a downloaded namesake in the current folder.
+    installed = Path(__file__).parent.parent / f"{models.SCRIPTS[str(model.algorithm)]}.py"
+    source = copy.read_bytes() if copy and copy.is_file() else None
+    if copy and source and trust.is_known(source):
         return _import(copy)
-    print(f"Using the installed {installed.__name__}.py, as this account has not trained with {copy}.")
-    print("If its network or games were edited, read it and pass it as --script.")
-    return installed
+    if source != installed.read_bytes():
+        print(f"Playing with the installed {installed.name}. If the model comes from a copy whose network or games")
+        print("were edited, read that copy and pass it as --script.")
+    return _import(installed)
 
 
 def _import(path: Path) -> ModuleType:

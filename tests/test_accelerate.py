@@ -133,7 +133,8 @@ def test_acting_and_updating_hold_no_host_read_or_cpu_tensor(algorithm, flags, m
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
             assert all(tensor.is_meta for tensor in tensors), function
-            return function(*args, **kwargs or {})
+            is_adam = function.__name__.startswith("_fused_adam")  # which has no meta kernel for a tensor rate
+            return None if is_adam else function(*args, **kwargs or {})
 
     class Adam(torch.optim.Adam):
         def __init__(self, parameters, lr, **options):
@@ -147,7 +148,6 @@ def test_acting_and_updating_hold_no_host_read_or_cpu_tensor(algorithm, flags, m
         train(algorithm, **flags)
     act, update = captured
     batch = [tensor.to("meta") for tensor in random_batch(algorithm, 64)]
-    update(*batch)  # the optimiser sets itself up, as in a graph's warm-up
     with NoCpuTensors():
         results = torch.utils._pytree.tree_leaves([act(batch[0]), update(*batch)])
     assert results[0].shape == (64,) and all(result.is_meta for result in results)

@@ -122,6 +122,12 @@ def test_bare_files_play():
     assert len(play(f"--model-path {model} --env-id starpilot --eval-episodes 2").returns) == 2
 
 
+def test_a_namesake_script_in_the_current_folder_is_not_run():
+    Path("ppo_procgen.py").write_text("raise SystemExit('downloaded code ran')")
+    flags = ["--model-path", save_bare("ppo"), "--env-id", "starpilot", "--eval-episodes", 1]
+    assert "episode 0: return" in python("-m", "cleanrl_utils.enjoy", *flags)
+
+
 def test_a_renamed_and_edited_copy_plays_but_only_for_the_account_that_ran_it(monkeypatch, capsys):
     source = (ROOT / "ppo_procgen.py").read_text()
     Path("my_idea.py").write_text(source.replace("256)", "64)").replace("head(256", "head(64") + "print('imported')\n")

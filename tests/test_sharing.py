@@ -120,9 +120,9 @@ def test_users_text_stays_text():
 def test_wandb_holds_metrics_code_and_video_and_keeps_its_run():
     python(*words("ppo", track=True, capture_video=True, save_model=True, run_dir="run"))
     (stored,) = Path("wandb").glob("offline-run-*/*.wandb")
-    command = [sys.executable, "-m", "wandb", "leet", "history", str(stored)]
+    command = [sys.executable, "-m", "wandb", "leet", "history", str(stored), "--keys", "*"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    rows = [json.loads(line) for line in output.splitlines()]
+    rows = json.loads(output)["rows"]
     for tag, points in scalars("run").items():
         step = "eval/episode" if tag == "eval/episodic_return" else "global_step"
         mirrored = [(row[step], row[tag]) for row in rows if tag in row]
