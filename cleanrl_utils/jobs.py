@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -52,7 +53,8 @@ class Job:
     def start(self, variables: dict[str, str], cores: list[int] | None = None) -> subprocess.Popen[bytes]:
         """Start it in its own session, so that a terminal's Ctrl-C reaches it once, through the sweep."""
 
-        def pin() -> None:
+        def prepare() -> None:
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning goes to every process, and would kill it
             if cores and hasattr(os, "sched_setaffinity"):
                 os.sched_setaffinity(0, cores)
 
@@ -65,7 +67,7 @@ class Job:
                 stderr=subprocess.STDOUT,
                 env={**os.environ, **variables, "PATH": search_path(), "PYTHONUNBUFFERED": "1"},
                 start_new_session=True,
-                preexec_fn=pin,
+                preexec_fn=prepare,
             )
 
     def last_line(self) -> str:

@@ -97,13 +97,14 @@ def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
     benchmark.write_manifest(jobs, args.out)
 
     def preempt():
-        """Warn the task, as Slurm does, once its run has started."""
+        """Warn the task and its child, as Slurm does, once the run has started."""
         deadline = time.monotonic() + 200
         while not (good.run_dir / "episodes.csv").exists() and time.monotonic() < deadline:
             time.sleep(0.02)
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):  # the failing run may have ended
                 if "maze" in child.cmdline():
+                    child.send_signal(signal.SIGUSR2)
                     os.kill(child.ppid(), signal.SIGUSR2)
 
     threading.Thread(target=preempt, daemon=True).start()
