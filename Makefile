@@ -12,9 +12,9 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python dqn_atari.py --exp-name demo --total-timesteps 12000 --learning-starts 4000 --buffer-size 12000 \
+	$(BIN)/python dqn_atari.py --exp-name demo --total-timesteps 10000 --learning-starts 4000 --buffer-size 10000 \
 		--exploration-fraction 0.5 --log-every 200
-	$(BIN)/python ppo_procgen.py --exp-name demo --total-timesteps 16384 --num-envs 16 --num-steps 128 \
+	$(BIN)/python ppo_procgen.py --exp-name demo --total-timesteps 12288 --num-envs 16 --num-steps 128 \
 		--num-minibatches 4
 	@echo
 	@echo "Both agents have trained. See their curves with: $(BIN)/tensorboard --logdir runs"
