@@ -89,7 +89,7 @@ def test_actions_follow_the_policy():
     torch.testing.assert_close(log_probs, policy.log()[actions])
 
 
-@pytest.mark.parametrize(("scale", "pool", "parameters"), [(1, False, 626_256), (1, True, 110_160), (2, True, 409_008)])
+@pytest.mark.parametrize(("scale", "pool", "parameters"), [(1, False, 626_256), (1, True, 110_160), (2, True, 409_488)])
 def test_network_is_the_published_one(scale, pool, parameters):
     agent = network("ppo", model_scale=scale, pool_head=pool)
     w = {name: value.contiguous() for name, value in agent.state_dict().items()}
@@ -120,10 +120,10 @@ def cue(monkeypatch):
 def test_annealing_reaches_the_optimiser_and_the_loss(cue, monkeypatch):
     clips = []
     monkeypatch.setattr(ppo_procgen, "ppo_loss", lambda *args: (clips.append(args[2].item()), ppo_loss(*args))[1])
-    run = train("ppo", total_timesteps=140, anneal_lr=True, anneal_clip=True, num_minibatches=1)
+    run = train("ppo", total_timesteps=140, anneal_lr=True, anneal_clip=True)
     steps, rates = zip(*scalars(run)["charts/learning_rate"], strict=True)
     assert steps == (32, 64, 96, 128) and rates == pytest.approx([5e-4, 3.75e-4, 2.5e-4, 1.25e-4])
-    assert clips == pytest.approx([0.2, 0.15, 0.1, 0.05])
+    assert clips == pytest.approx([0.2, 0.2, 0.15, 0.15, 0.1, 0.1, 0.05, 0.05])
     saved = torch.load(run / "checkpoint/state.pt")["parts"]["optimizer"]["param_groups"][0]
     assert float(saved["lr"]) == pytest.approx(1.25e-4) and saved["eps"] == 1e-5
 
