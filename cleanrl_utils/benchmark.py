@@ -127,6 +127,8 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
         finally:
             for process in running:
                 os.killpg(process.pid, signal.SIGTERM)
+            if running:
+                print(f"Waiting for {len(running)} runs to checkpoint.", flush=True)
             for process in running:
                 process.wait()
         if number := signals.received():

@@ -37,9 +37,9 @@ def write(
         sections.append(f'<video controls src="https://huggingface.co/{repo_id}/resolve/main/replay.mp4"></video>')
     sections += ["## Play", "With onefile-rl installed; this reads weights only:", markdown.code_block(play)]
     if script:
-        download = shlex.join(["hf", "download", repo_id, script, "--local-dir", "."])
+        download = shlex.join(["hf", "download", repo_id, script, "--local-dir", "downloaded"])
         train = config.command_line(
-            ["python", script], learning | {"precision": flags.get("precision"), "save_model": True}
+            ["python", f"downloaded/{script}"], learning | {"precision": flags.get("precision"), "save_model": True}
         )
         sections += [
             "## Reproduce",

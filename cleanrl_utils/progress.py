@@ -25,7 +25,7 @@ class Progress:
             mininterval=0.5,
             miniters=0,
         )
-        self._samples = deque([(self._last_line, step)], maxlen=600)  # one a second, so that the rate spans ten minutes
+        self._samples = deque([(self._last_line, step)], maxlen=600)  # a second or more apart
 
     def update(self, step: int) -> None:
         self._step = step

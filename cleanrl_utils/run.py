@@ -63,6 +63,8 @@ class Run:
         self._saved_step = self.count.global_step if self._state else None
         if self.finished:
             self.say(f"{self.path} is already finished. A larger --total-timesteps extends it.")
+            if self.args.upload_model:
+                self.say(f"To upload it: python -m cleanrl_utils.huggingface {shlex.quote(str(self.path))}")
         seeding.seed_everything(self.args.seed)
         return self
 

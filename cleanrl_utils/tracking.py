@@ -1,6 +1,8 @@
 """Where metrics go: TensorBoard, `episodes.csv` and, with `--track`, Weights & Biases."""
 
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,9 @@ class WandbMirror:
         self.run.config.update(config["args"], allow_val_change=True)
         self.run.define_metric("*", step_metric="global_step")
         self.run.define_metric("eval/episodic_return", step_metric="eval/episode")
-        self.run.log_code(str(script.parent), include_fn=lambda path: Path(path) == script)
+        with tempfile.TemporaryDirectory() as folder:  # wandb walks the whole folder that it is given
+            shutil.copy(script, folder)
+            self.run.log_code(folder, name=f"source-{config['wandb_id']}")
         name = config["run_name"]
         self.video_folders = {"videos": video.folder_of(name), "eval/videos": video.folder_of(f"{name}-eval")}
         self.sent = {path for folder in self.video_folders.values() for path in folder.glob("*.mp4")}

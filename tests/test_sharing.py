@@ -82,7 +82,7 @@ def test_ppo_with_no_video_survives_a_refusal_and_uploads_later(hub):
     ppo_procgen.train(
         cli.parse(
             ppo_procgen.Args,
-            [*arguments_in(card, "python ppo_")[1:], "--run-dir=again", "--no-cuda", "--eval-episodes=1"],
+            [*arguments_in(card, "python downloaded/ppo_")[1:], "--run-dir=again", "--no-cuda", "--eval-episodes=1"],
         )
     )
     assert same(weights("again"), weights("a run"))
@@ -106,7 +106,7 @@ def test_users_text_stays_text():
     command = re.search(r"````sh\n.*?\n(python .*?)\n````\n", card, re.DOTALL)[1]
     assert shlex.split(command) == [
         "python",
-        "my idea.py",
+        "downloaded/my idea.py",
         "--env-id",
         "a: b",
         "--seed",
