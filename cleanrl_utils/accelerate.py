@@ -19,7 +19,7 @@ from cleanrl_utils.errors import require
 
 F = TypeVar("F", bound=Callable[..., Any])
 Stats = dict[str, Tensor]
-PIECE_SIZE = 16  # samples whose activations stay in a CPU's cache
+PIECE_SIZE = 32  # samples: few enough to stay in a CPU's cache, and enough to repay oneDNN's set-up for each call
 GPU_HEADROOM = 2e9  # bytes left free for networks, activations and cuDNN
 
 
@@ -146,8 +146,11 @@ class Accelerator:
 
     def _map_on_cores(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
         self._workers = self._workers or ThreadPoolExecutor(self.threads, initializer=_use_one_thread)
-        yield from self._workers.map(function, items)
-        torch.set_num_threads(self.threads)  # the workers' setting also became the default for new threads
+        torch.set_num_threads(1)  # the caller adds up the results, and its idle helpers would spin on the busy cores
+        try:
+            yield from self._workers.map(function, items)
+        finally:
+            torch.set_num_threads(self.threads)
 
 
 @functools.cache
@@ -173,8 +176,7 @@ def _in_bf16(function: F, device_type: str) -> F:
 
 
 def _tune_allocation() -> None:
-    """Use huge pages, and stop glibc from handing activations back after each update only to fault them in again."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it when it first allocates
+    """Stop glibc from handing activations back after each update, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold, m_arena_max = -1, -3, -8
         libc = ctypes.CDLL(None)

@@ -54,6 +54,14 @@ def test_accumulated_gradients_equal_the_whole_minibatch(threads):
     assert torch.equal(gradient(agent), first) and torch.get_num_threads() == accelerator.threads
 
 
+def test_a_loss_that_fails_leaves_torch_its_threads():
+    torch.set_num_threads(2)
+    accelerator, samples = Accelerator(small_args("ppo")), torch.ones(2 * accelerate.PIECE_SIZE, 2)
+    with pytest.raises(ZeroDivisionError):
+        accelerator.backward(lambda x: 1 / 0, torch.nn.Linear(2, 1), [samples])
+    assert torch.get_num_threads() == accelerator.threads
+
+
 def test_batch_norm_is_not_split():
     model, sizes = torch.nn.BatchNorm1d(2), []
     Accelerator(small_args("ppo")).backward(
