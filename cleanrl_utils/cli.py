@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 import sys
 import typing
 from collections.abc import Callable, Sequence
@@ -40,7 +41,11 @@ def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
     """Parse flags. After `--resume DIR`, that run's saved flags stand in for the defaults."""
     words = _respell(args_class, list(sys.argv[1:] if argv is None else argv))
     description = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")[0]
-    args: Any = tyro.cli(args_class, args=words, description=description)
+    try:
+        args: Any = tyro.cli(args_class, args=words, description=description)
+    except BrokenPipeError:  # as in `--help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        sys.exit(0)
     if getattr(args, "resume", None) is None:
         return args
     typed = {word.removeprefix("--").partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -49,6 +50,14 @@ def test_help_explains_every_flag(script, capsys):
     for field in dataclasses.fields(script.Args):
         sentence = re.search(rf'\n    {field.name}: .*\n    """(.+)"""', source)[1]
         assert config.flag(field.name) in text and sentence[:8] in text
+
+
+def test_help_is_quiet_when_its_reader_has_left():
+    read, write = os.pipe()
+    os.close(read)
+    result = subprocess.run([sys.executable, "-u", dqn_atari.__file__, "--help"], stdout=write, stderr=subprocess.PIPE)
+    os.close(write)
+    assert (result.returncode, result.stderr) == (0, b"")
 
 
 def refusal(script, line, monkeypatch, capsys):
