@@ -17,7 +17,8 @@ import psutil
 
 from benchmarks import measure
 from benchmarks.quick_fill import TURN_PREFIX, TURN_STEPS
-from cleanrl_utils import markdown, stats
+from cleanrl_utils.scores import stats
+from cleanrl_utils.system import markdown
 
 WARM_UP_TURNS = 4
 

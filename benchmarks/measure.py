@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cleanrl_utils import machine
+from cleanrl_utils.system import machine
 
 ROOT = Path(__file__).resolve().parent.parent
 Marks = list[tuple[int, float]]  # a step, and the time at which its updates were done

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import measure
-from cleanrl_utils import markdown
+from cleanrl_utils.system import markdown
 
 # Multiply-adds x 2 of the convolutions and linear layers, for one step's share of acting and learning.
 FLOP_PER_STEP = {"dqn": 564e6, "ppo": 602e6}

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from cleanrl_utils import distributed, machine
+from cleanrl_utils import distributed
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import require
+from cleanrl_utils.system import machine
 
 MAX_ENVS = 16_384
 PROCESS_BYTES = 500_000_000  # the libraries, networks and activations, beside what a script stores

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cleanrl_utils.errors import require
-from cleanrl_utils.files import read_json
+from cleanrl_utils.system.files import read_json
 
 T = TypeVar("T")
 FORMAT_VERSION = 1

@@ -10,10 +10,10 @@ import pytest
 import torch
 from helpers import contents
 
-from cleanrl_utils import checkpoint
-from cleanrl_utils.checkpoint import Checkpoint
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.ring import Ring
+from cleanrl_utils.storage import checkpoint
+from cleanrl_utils.storage.checkpoint import Checkpoint
 
 FOLDER = Path("checkpoint")
 

@@ -13,8 +13,9 @@ from helpers import SCRIPTS
 
 import dqn_atari
 import ppo_procgen
-from cleanrl_utils import cli, config, machine
+from cleanrl_utils import cli, config
 from cleanrl_utils.envs import pool
+from cleanrl_utils.system import machine
 
 
 @pytest.mark.parametrize(

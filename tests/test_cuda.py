@@ -7,7 +7,7 @@ from helpers import SCRIPTS, cue_games, episodes, same, scalars, summary, train,
 from test_replay import check_against_naive
 
 from cleanrl_utils import accelerate
-from cleanrl_utils.cuda_graphs import Graphed
+from cleanrl_utils.accelerate.cuda_graphs import Graphed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

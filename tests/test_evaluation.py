@@ -13,10 +13,11 @@ from helpers import ROOT, network, python, summary, train, vector, words
 
 import dqn_atari
 import ppo_procgen
-from cleanrl_utils import cli, enjoy, models, scores
+from cleanrl_utils import cli, enjoy, scores
 from cleanrl_utils.envs import atari
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.evals import dqn_eval, ppo_eval
+from cleanrl_utils.storage import models
 
 
 def play(line):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from helpers import vector
 
-from cleanrl_utils import checkpoint
-from cleanrl_utils.checkpoint import Checkpoint
+from cleanrl_utils.storage import checkpoint
+from cleanrl_utils.storage.checkpoint import Checkpoint
 from dqn_atari import Args, ReplayBuffer
 
 CPU = torch.device("cpu")

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from helpers import SCRIPTS
 
-from cleanrl_utils import stats
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.report import figures, study
 from cleanrl_utils.report.__main__ import main as report
+from cleanrl_utils.scores import stats
 
 
 def write_run(name, score, algorithm="ppo", evaluation=None, **flags):

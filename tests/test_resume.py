@@ -29,9 +29,10 @@ from helpers import (
     words,
 )
 
-from cleanrl_utils import checkpoint, cli, enjoy, seeding
+from cleanrl_utils import cli, enjoy, seeding
 from cleanrl_utils.errors import RunError, Stopped, UsageError
 from cleanrl_utils.run import Run
+from cleanrl_utils.storage import checkpoint
 
 BOTH = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 LONGER = {"dqn": dict(total_timesteps=800, train_frequency=16), "ppo": dict(total_timesteps=640)}

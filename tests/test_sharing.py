@@ -18,7 +18,8 @@ from huggingface_hub import ModelCard
 from huggingface_hub.utils import validate_repo_id
 
 import ppo_procgen
-from cleanrl_utils import cli, huggingface, model_card, video
+from cleanrl_utils import cli, huggingface, video
+from cleanrl_utils.huggingface import model_card
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import psutil
 import pytest
 from helpers import contents, environment, episodes, finish, python, start, state, summary, wait_until, words
 
-from cleanrl_utils import benchmark, slurm
+from cleanrl_utils import benchmark
+from cleanrl_utils.benchmark import slurm
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.report.__main__ import main as report
 

@@ -29,7 +29,7 @@ from helpers import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cleanrl_utils.run_folder import RunFolder
+from cleanrl_utils.storage.run_folder import RunFolder
 
 BOTH = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 PPO_LOSSES = ["value_loss", "policy_loss", "entropy", "old_approx_kl", "approx_kl", "clipfrac", "explained_variance"]

@@ -13,8 +13,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from cleanrl_utils import distributed, machine
+from cleanrl_utils import distributed
 from cleanrl_utils.errors import UsageError
+from cleanrl_utils.system import machine
 
 
 @functools.cache

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from cleanrl_utils import models, seeding, signals
+from cleanrl_utils import seeding
 from cleanrl_utils.envs.atari import MAX_STEPS
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, playing
+from cleanrl_utils.storage import models
+from cleanrl_utils.system import signals
 
 MakeEnv = Callable[[str, int, int, bool, str], Callable[[], gym.Env]]
 GAMES_AT_ONCE = 16

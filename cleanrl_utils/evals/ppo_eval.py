@@ -12,10 +12,12 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import nn
 
-from cleanrl_utils import models, seeding, signals, video
+from cleanrl_utils import seeding, video
 from cleanrl_utils.envs import procgen
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, playing
+from cleanrl_utils.storage import models
+from cleanrl_utils.system import signals
 
 MakeEnvs = Callable[..., VectorEnv]  # a script's `make_envs(args, seeds)`
 GAMES_AT_ONCE = 128

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from cleanrl_utils import cli, files, markdown, scores
+from cleanrl_utils import cli, scores
 from cleanrl_utils.errors import require
 from cleanrl_utils.report import figures, study, tables
 from cleanrl_utils.report.tables import Row
+from cleanrl_utils.system import files, markdown
 
 FIGURES = ("curves_by_step", "curves_by_time", "aggregates")
 OUTPUTS = ("scores.csv", "aggregates.csv", *(f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")))

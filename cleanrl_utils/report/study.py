@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils import config, files, scores
+from cleanrl_utils import config, scores
 from cleanrl_utils.benchmark import MANIFEST
 from cleanrl_utils.envs.ids import atari_game, game_name
 from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.system import files
 
 PROTOCOL_FLAGS = ("total_timesteps", "distribution_mode", "num_levels")
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils import markdown, stats
 from cleanrl_utils.report.study import Experiment
+from cleanrl_utils.scores import stats
+from cleanrl_utils.system import markdown
 
 Row = dict[str, Any]
 AGGREGATES = {"Mean": stats.mean, "Median": stats.median, "IQM": stats.iqm}

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 import zstandard
 
-from cleanrl_utils import files, machine
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.ring import Ring
+from cleanrl_utils.system import files, machine
 
 FORMAT_VERSION = 1
 CHUNK_ITEMS = 4096

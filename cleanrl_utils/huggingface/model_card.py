@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from huggingface_hub import EvalResult, ModelCardData
 
-from cleanrl_utils import config, markdown
+from cleanrl_utils import config
+from cleanrl_utils.system import markdown
 
 
 def write(

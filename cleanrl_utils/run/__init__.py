@@ -20,13 +20,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from cleanrl_utils import checkpoint, config, distributed, files, models, seeding, signals, tracking, video
+from cleanrl_utils import config, distributed, seeding, video
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.envs import finished_episodes
 from cleanrl_utils.errors import RunError, Stopped
 from cleanrl_utils.evals import Evaluation
-from cleanrl_utils.progress import Progress, say
-from cleanrl_utils.run_folder import RunFolder
+from cleanrl_utils.run import tracking
+from cleanrl_utils.run.progress import Progress, say
+from cleanrl_utils.storage import checkpoint, models
+from cleanrl_utils.storage.run_folder import RunFolder
+from cleanrl_utils.system import files, signals
 
 Envs = TypeVar("Envs")
 Evaluate = Callable[[str | None], Evaluation]  # takes the name to record a video under, or None

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from cleanrl_utils import markdown, video
+from cleanrl_utils import video
 from cleanrl_utils.errors import UsageError
+from cleanrl_utils.system import markdown
 
 EPISODES = "episodes.csv"
 EVENTS = "events.out.tfevents.*"

@@ -12,10 +12,13 @@ from typing import Any, Literal
 
 import torch
 
-from cleanrl_utils import checkpoint, checks, cli, config, files, models, scores, stats, trust, video
+from cleanrl_utils import checks, config, scores, video
+from cleanrl_utils.enjoy.window import Window
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, dqn_eval, ppo_eval
-from cleanrl_utils.window import Window
+from cleanrl_utils.scores import stats
+from cleanrl_utils.storage import checkpoint, models, trust
+from cleanrl_utils.system import files
 
 LEVEL_FLAGS = ("distribution_mode", "num_levels", "start_level")
 
@@ -126,7 +129,7 @@ def find_script(args: Args, model: models.Model, copy: Path | None) -> ModuleTyp
         return _import(Path(args.script))
     require(model.algorithm in models.SCRIPTS, f"{model.path} is neither a DQN nor a PPO model; name its --script")
     # By path: importing it by name would prefer a downloaded namesake in the current folder.
-    installed = Path(__file__).parent.parent / f"{models.SCRIPTS[str(model.algorithm)]}.py"
+    installed = Path(__file__).parents[2] / f"{models.SCRIPTS[str(model.algorithm)]}.py"
     source = copy.read_bytes() if copy and copy.is_file() else None
     if copy and source and trust.is_known(source):
         return _import(copy)
@@ -210,7 +213,3 @@ def report(evaluation: Evaluation, algorithm: str, settings: Any, json_path: str
         Path(json_path).parent.mkdir(parents=True, exist_ok=True)
         extras = {"interval": interval, "normalized_score": normalized}
         files.write_json(Path(json_path), evaluation.as_dict() | extras | protocol)
-
-
-if __name__ == "__main__":
-    cli.main(Args, enjoy)

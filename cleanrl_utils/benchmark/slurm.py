@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from cleanrl_utils.benchmark.jobs import STOPPED_CODES, Job
 from cleanrl_utils.errors import RunError, UsageError, require
-from cleanrl_utils.jobs import STOPPED_CODES, Job
 
 WARNING_SECONDS = 90  # how long before the time limit Slurm signals a job
 MAX_REQUEUES = 1000

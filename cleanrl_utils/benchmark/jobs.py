@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from cleanrl_utils import files, signals
+from cleanrl_utils.system import files, signals
 
 STOPPED_CODES = frozenset(code for number in signals.STOP_SIGNALS for code in (128 + number, -number))
 

@@ -17,8 +17,12 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from cleanrl_utils import cli, config, files, model_card, models, tracking, video
+from cleanrl_utils import cli, config, video
 from cleanrl_utils.errors import RunError, UsageError, require
+from cleanrl_utils.huggingface import model_card
+from cleanrl_utils.run import tracking
+from cleanrl_utils.storage import models
+from cleanrl_utils.system import files
 
 T = TypeVar("T")
 RETRY_SECONDS = (1, 3, 9, 27)
@@ -172,7 +176,3 @@ def main(argv: Sequence[str] | None = None) -> None:
     config.read(args.run_dir)
     check_access(args.hf_entity or "")
     print(f"Uploaded: {upload_run(args.run_dir, args.hf_entity, args.hf_repository, args.private)}")
-
-
-if __name__ == "__main__":
-    cli.run(main)

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils import distributed, machine
-from cleanrl_utils.cuda_graphs import Graphed
+from cleanrl_utils import distributed
+from cleanrl_utils.accelerate.cuda_graphs import Graphed
 from cleanrl_utils.errors import require
+from cleanrl_utils.system import machine
 
 F = TypeVar("F", bound=Callable[..., Any])
 Stats = dict[str, Tensor]

@@ -9,8 +9,11 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
-from cleanrl_utils import checkpoint, config, files, models, tracking, trust, video
+from cleanrl_utils import config, video
 from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.run import tracking
+from cleanrl_utils.storage import checkpoint, models, trust
+from cleanrl_utils.system import files
 
 
 class RunFolder:

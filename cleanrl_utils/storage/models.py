@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from cleanrl_utils import files
 from cleanrl_utils.envs.ids import game_name
 from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.system import files
 
 SUFFIX = ".cleanrl_model"
 SCRIPTS = {"dqn": "dqn_atari", "ppo": "ppo_procgen"}

@@ -14,10 +14,11 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from cleanrl_utils import cli, files, machine, signals
+from cleanrl_utils import cli
+from cleanrl_utils.benchmark.jobs import Job, search_path
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
-from cleanrl_utils.jobs import Job, search_path
 from cleanrl_utils.scores import SUITES
+from cleanrl_utils.system import files, machine, signals
 
 MANIFEST = "sweep.json"
 STATUS_SECONDS = 60
@@ -154,7 +155,7 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     left = [job for job in jobs if not job.is_done()]
     print(f"{len(jobs)} runs, {len(jobs) - len(left)} already finished.", flush=True)
     if left and args.slurm:
-        from cleanrl_utils import slurm
+        from cleanrl_utils.benchmark import slurm
 
         failed = slurm.submit(left, args)
     elif left:
@@ -166,7 +167,3 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     if left and failed:
         raise RunError(describe_failures(failed))
     print(f"Report: python -m cleanrl_utils.report {shlex.quote(str(args.out))} --out reports")
-
-
-if __name__ == "__main__":
-    cli.run(sweep)

@@ -1,0 +1,1 @@
+"""The one owner of the run folder's format. docs/run-folder.md describes it."""
