@@ -21,10 +21,10 @@ from torch import Tensor, nn
 
 from cleanrl_utils import checks, cli, config, distributed, seeding, video
 from cleanrl_utils.accelerate import Accelerator
+from cleanrl_utils.contract import Free, Policy
 from cleanrl_utils.envs import atari
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import Evaluation, dqn_eval
 from cleanrl_utils.layers import Float32Linear, WideLinear, channels_last
 from cleanrl_utils.ring import FrameRing, Ring
 from cleanrl_utils.run import Run
@@ -32,55 +32,56 @@ from cleanrl_utils.run import Run
 
 @dataclass
 class Args:
-    exp_name: str = Path(__file__).stem
+    # A `Free` flag does not change what the agent learns, and may change on a resume.
+    exp_name: Free[str] = Path(__file__).stem
     """The experiment's name, used for the run folder and the model file."""
     seed: int = 1
     """Seeds the weights, exploration, sampling, games and evaluation."""
-    torch_deterministic: bool = True
+    torch_deterministic: Free[bool] = True
     """Use only cuDNN's deterministic algorithms."""
-    cuda: bool = True
+    cuda: Free[bool] = True
     """Use a CUDA GPU when there is one."""
-    precision: Literal["fp32", "tf32", "bf16"] | None = None
+    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
     """Arithmetic for acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
-    compile: bool = False
+    compile: Free[bool] = False
     """Compile the policy and the loss with torch.compile."""
-    cuda_graphs: bool = False
+    cuda_graphs: Free[bool] = False
     """Capture acting and updating as CUDA graphs."""
-    track: bool = False
+    track: Free[bool] = False
     """Mirror the run to Weights & Biases."""
-    wandb_project_name: str = "cleanRL"
+    wandb_project_name: Free[str] = "cleanRL"
     """The wandb project."""
-    wandb_entity: str | None = None
+    wandb_entity: Free[str | None] = None
     """The wandb user or team."""
-    capture_video: bool = False
+    capture_video: Free[bool] = False
     """Record occasional training games and the final evaluation under videos/."""
-    save_model: bool = False
+    save_model: Free[bool] = False
     """Save the weights at the end, then evaluate them."""
-    upload_model: bool = False
+    upload_model: Free[bool] = False
     """Push the model to the Hugging Face Hub. Implies --save-model."""
-    hf_entity: str = ""
+    hf_entity: Free[str] = ""
     """The Hub user or organisation. Empty: the one logged in."""
     load_model: str | None = None
     """Start from the weights in this file."""
-    run_dir: str | None = None
+    run_dir: Free[str | None] = None
     """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
-    resume: str | None = None
+    resume: Free[str | None] = None
     """Continue the run in this folder, with its own saved flags."""
-    checkpoint_minutes: float = 15
+    checkpoint_minutes: Free[float] = 15
     """Minutes between checkpoints. 0: only at a stop and at the end."""
-    log_every: int = 1000
+    log_every: Free[int] = 1000
     """Steps between logged losses. Each log waits for the GPU."""
-    eval_every: int = 0
+    eval_every: Free[int] = 0
     """Steps between evaluations. 0: never."""
-    eval_episodes: int = 10
+    eval_episodes: Free[int] = 10
     """Whole games per evaluation."""
-    eval_epsilon: float = 0.05
+    eval_epsilon: Free[float] = 0.05
     """The chance of a random action in evaluation."""
 
     env_id: str = "BreakoutNoFrameskip-v4"
     """The game: Pong or PongNoFrameskip-v4, or ALE/Pong-v5 for sticky actions."""
     env_backend: Literal["envpool", "gymnasium"] = "envpool"
-    """EnvPool's threads, or the wrappers of make_env, which you can edit."""
+    """EnvPool's threads, or the wrappers of make_env. An edited make_env always gets the wrappers."""
     num_envs: int = 8
     """Games played at once. The number of updates does not depend on it."""
     total_timesteps: int = 10_000_000
@@ -88,7 +89,7 @@ class Args:
     learning_rate: float = 1e-4
     """Adam's step size."""
     buffer_size: int = 1_000_000
-    """Transitions kept for replay, at 7.1 kB each."""
+    """Transitions kept for replay. Each takes a little more memory than one frame."""
     gamma: float = 0.99
     """The discount factor."""
     tau: float = 1.0
@@ -125,16 +126,27 @@ def check(args: Args) -> None:
     require(args.buffer_size >= args.num_envs * args.n_step, "--buffer-size must be --num-envs x --n-step or more")
     require(distributed.size() == 1, "DQN runs in one process; for several GPUs, sweep with cleanrl_utils.benchmark")
     atari_game(args.env_id)
+    on_cpu = not (args.cuda and torch.cuda.is_available())
+    checks.fits_in_memory(
+        {
+            "--buffer-size": args.buffer_size * (84 * 84 * on_cpu + 47),
+            "--batch-size": args.batch_size * (500_000 + 8 * 84 * 84 * args.num_envs // args.train_frequency * on_cpu),
+            "--num-envs": args.num_envs * atari.ENV_BYTES,
+        }
+    )
+    if args.total_timesteps < args.learning_starts + args.train_frequency:
+        print("warning: the run ends before its first update; lower --learning-starts or raise --total-timesteps.")
 
 
 def make_env(env_id: str, seed: int, idx: int, capture_video: bool, run_name: str) -> Callable[[], gym.Env]:
-    """One preprocessed game, for evaluation and `--env-backend gymnasium`. Add your own wrappers here."""
+    """One preprocessed game. Add your own wrappers here."""
 
     def thunk() -> gym.Env:
         from stable_baselines3.common import atari_wrappers as wrappers
 
         env = atari.make_game(env_id)
-        env = wrappers.NoopResetEnv(env, noop_max=atari.NOOP_MAX)
+        if atari.has_noop(env):
+            env = wrappers.NoopResetEnv(env, noop_max=atari.NOOP_MAX)
         env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)
         env = gym.wrappers.TimeLimit(env, atari.MAX_STEPS)
         if capture_video and idx == 0:
@@ -154,15 +166,10 @@ def make_env(env_id: str, seed: int, idx: int, capture_video: bool, run_name: st
 
 
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
-    """The training games, one per seed: uint8 stacks of (n, 4, 84, 84) that reset in the same step."""
+    """The games, one per seed: uint8 stacks of (n, 4, 84, 84) that reset in the same step."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
-    if args.env_backend == "envpool":
-        if atari.envpool_plays(args.env_id):
-            envs = atari.AtariPool(args.env_id, seeds)
-            return video.RecordFirstEnv(envs, video_name) if video_name else envs
-        print(f"EnvPool crops or lacks {args.env_id}, so it runs on the gymnasium back end.")
     thunks = [make_env(args.env_id, seed, i, bool(video_name), video_name or "") for i, seed in enumerate(seeds)]
-    return gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+    return atari.vectorize(thunks, args.env_id, seeds, args.env_backend, video_name)
 
 
 class QNetwork(nn.Module):
@@ -185,6 +192,25 @@ class QNetwork(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         """Stacks of (n, 4, 84, 84), from 0 to 255, to one value per action."""
         return self.network(obs.to(torch.float32, memory_format=torch.channels_last, copy=True).div_(255))
+
+
+def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
+    return QNetwork(envs)
+
+
+def make_policy(args: Args, q_network: nn.Module, seeds: list[int]) -> Policy:
+    """How evaluation and `enjoy` play: epsilon-greedily, with a random stream for each game."""
+    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the game itself uses `seed` alone
+
+    def policy(obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+        q_values = q_network(obs)
+        actions = q_values.argmax(1).cpu().numpy()
+        for row, game in enumerate(games):
+            if rngs[game].random() < args.eval_epsilon:
+                actions[row] = rngs[game].integers(q_values.shape[1])
+        return actions
+
+    return policy
 
 
 class Batch(NamedTuple):
@@ -216,39 +242,51 @@ class ReplayBuffer:
         """How many transitions can be sampled. The newest wait until their n steps are known."""
         return max(0, self.steps.count - (self.n_step - 1) * self.num_envs - self.oldest)
 
-    def begin(self, obs: np.ndarray) -> None:
-        """Start new games. No transition leads from the earlier ones to these."""
-        self.stacks[:] = self.frames.append(obs[:, -1])[:, None]
+    def begin(self, obs: np.ndarray) -> Tensor:
+        """Start new games, to which no transition leads from the earlier ones. Returns `obs`, where the frames are."""
+        stacks = self.frames.upload(obs)
+        self.stacks[:] = self.frames.append(stacks[:, -1])[:, None]
         self._drop_overwritten()
+        return stacks
 
-    def add(self, actions: Any, rewards: Any, terminations: Any, truncations: Any, next_obs: Any, infos: Any) -> None:
-        """Store one vector step. Where an episode ended, `next_obs` is the start of the next one."""
-        newest = self.frames.append(next_obs[:, -1])
-        steps = np.empty(self.num_envs, self.steps.dtype)
+    def add(self, actions: Any, rewards: Any, terminations: Any, truncations: Any, next_obs: Any, infos: Any) -> Tensor:
+        """Store one vector step. Where an episode ended, `next_obs` is the start of the next one.
+
+        Returns `next_obs`, where the frames are, so that acting needs no upload of its own.
+        """
+        cut = (truncations & ~terminations).nonzero()[0]  # a time limit bootstraps from its true last frame
+        stacks = self.frames.upload(np.stack([*next_obs, *infos["final_obs"][cut]]) if len(cut) else next_obs)
+        frame_ids = self.frames.append(stacks[:, -1])
+        newest = frame_ids[: self.num_envs]
+        steps = np.zeros(self.num_envs, self.steps.dtype)
         steps["stack"], steps["next_frame"] = self.stacks, newest
         steps["action"], steps["reward"], steps["terminal"] = actions, rewards, terminations
-        for i in np.flatnonzero(truncations & ~terminations):  # a time limit bootstraps from its true last frame
-            steps["next_frame"][i] = self.frames.append(infos["final_obs"][i][-1:])[0]
+        steps["next_frame"][cut] = frame_ids[self.num_envs :]
         self.steps.append(steps)
-        self.stacks = np.column_stack([self.stacks[:, 1:], newest])
-        self.stacks[terminations | truncations] = newest[terminations | truncations, None]
+        self.stacks[:, :-1], self.stacks[:, -1] = self.stacks[:, 1:], newest
+        np.copyto(self.stacks, newest[:, None], where=(terminations | truncations)[:, None])
+        self.frames.confirm(self.stacks, next_obs)
         self._drop_overwritten()
+        return stacks[: self.num_envs] if len(cut) else stacks
 
     def _drop_overwritten(self) -> None:
         self.oldest = max(self.oldest, self.steps.oldest)
-        while len(self) and self.steps[self.oldest + np.arange(self.num_envs)]["stack"].min() < self.frames.oldest:
+        while (
+            len(self) and self.steps.read(self.oldest, self.oldest + self.num_envs)["stack"].min() < self.frames.oldest
+        ):
             self.oldest += self.num_envs
 
-    def sample(self, batch_size: int) -> Batch:
-        return self.get(self.oldest + np.random.randint(len(self), size=batch_size))
+    def sample(self, batch_size: int | tuple[int, int]) -> Batch:
+        """One batch, or for a size of (updates, batch size) a batch for each update."""
+        return self.get(np.random.randint(self.oldest, self.oldest + len(self), size=batch_size))
 
     def get(self, ids: np.ndarray) -> Batch:
         first = last = self.steps[ids]
-        rewards, discounts = first["reward"].copy(), np.full(len(ids), self.gamma, np.float32)
+        rewards, discounts = first["reward"].copy(), np.full(ids.shape, self.gamma, np.float32)
         for _ in range(self.n_step - 1):
             # The next transition starts from another frame after a time limit or a resume.
             following = self.steps[ids + self.num_envs]
-            goes_on = ~last["terminal"] & (following["stack"][:, -1] == last["next_frame"])
+            goes_on = ~last["terminal"] & (following["stack"][..., -1] == last["next_frame"])
             rewards += goes_on * discounts * following["reward"]
             discounts[goes_on] *= self.gamma
             ids = ids + goes_on * self.num_envs
@@ -258,7 +296,7 @@ class ReplayBuffer:
             actions=torch.from_numpy(first["action"].astype(np.int64)),
             rewards=torch.from_numpy(rewards),
             discounts=torch.from_numpy(discounts * ~last["terminal"]),
-            next_obs=self.frames.stacks(np.column_stack([last["stack"][:, 1:], last["next_frame"]])),
+            next_obs=self.frames.stacks(np.concatenate([last["stack"][..., 1:], last["next_frame"][..., None]], -1)),
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -297,32 +335,16 @@ def train(args: Args) -> None:
     args = config.with_saved_flags(args)
     check(args)
     accelerator = Accelerator(args)
-    replay_bytes = args.buffer_size * (84 * 84 + 47)
-    replay_device = accelerator.storage_device(replay_bytes)
-    checks.fits_in_memory(
-        {
-            "--buffer-size": replay_bytes if replay_device.type == "cpu" else 0,
-            "--batch-size": args.batch_size * 500_000,
-            "--num-envs": args.num_envs * atari.ENV_BYTES,
-        }
-    )
 
-    with Run(args, "dqn", __file__, accelerator, counters=["gradient_steps", "target_updates"]) as run:
-        if run.finished:
-            return
-        envs: Any = run.closing(make_envs(args, run.env_seeds(), run.video_name))
-        q_network = QNetwork(envs).to(accelerator.device)
-        run.load_model(q_network)
+    with Run(args, "dqn", globals(), accelerator, counters=["gradient_steps", "target_updates"]) as run:
+        envs = run.make_envs()
+        q_network = run.make_network(envs)
         target_network = deepcopy(q_network).requires_grad_(False)
         optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, **accelerator.adam_options)
-        replay = ReplayBuffer(args, envs.single_observation_space.shape, replay_device)
+        replay = ReplayBuffer(args, envs.single_observation_space.shape, accelerator.device)
         run.start(
             args.total_timesteps, q_network=q_network, target_network=target_network, optimizer=optimizer, replay=replay
         )
-        if args.total_timesteps < args.learning_starts + args.train_frequency:
-            run.say(
-                "warning: the run ends before its first update; lower --learning-starts or raise --total-timesteps."
-            )
 
         @accelerator.capture
         @accelerator.forward
@@ -333,37 +355,36 @@ def train(args: Args) -> None:
         loss_function = accelerator.forward(td_loss)
 
         @accelerator.capture
-        def update(*batch: Tensor) -> tuple[Tensor, Tensor]:
-            loss, q_values = loss_function(q_network, target_network, Batch(*batch), args)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            return loss.detach(), q_values.detach()
-
-        def evaluate(video_name: str | None) -> Evaluation:
-            episodes, epsilon = args.eval_episodes, args.eval_epsilon
-            return dqn_eval.play(q_network, make_env, args.env_id, episodes, args.seed, epsilon, video_name)
+        def update(batches: Batch) -> dict[str, Tensor]:
+            """A gradient step on each batch."""
+            for batch in map(Batch, *batches):
+                loss, q_values = loss_function(q_network, target_network, batch, args)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+            return {"losses/td_loss": loss.detach(), "losses/q_values": q_values.detach()}
 
         count, losses = run.count, {}
         exploration_steps = args.exploration_fraction * args.total_timesteps
-        obs, _ = envs.reset()
-        replay.begin(obs)
+        obs = replay.begin(envs.reset()[0])
         while count.global_step < args.total_timesteps:
+            run.checkpoint()
+
             # Act, epsilon-greedily. Reading the actions is the one wait for the GPU.
             epsilon = linear_schedule(args.start_e, args.end_e, exploration_steps, count.global_step)
             actions = np.random.randint(envs.single_action_space.n, size=args.num_envs)
             explore = np.random.random(args.num_envs) < epsilon
             if not explore.all():
-                actions = np.where(explore, actions, greedy(accelerator.tensor(obs)).cpu().numpy())
+                actions = np.where(explore, actions, greedy(obs).cpu().numpy())
             count.global_step += args.num_envs
             run.lap("acting")
 
             # Make the updates that these steps are owed. A GPU works through them while the games step.
             learning_steps = count.global_step - args.learning_starts
-            while count.gradient_steps < learning_steps // args.train_frequency and len(replay):
-                loss, q_values = update(*map(accelerator.tensor, replay.sample(args.batch_size)))
-                losses = {"losses/td_loss": loss, "losses/q_values": q_values}
-                count.gradient_steps += 1
+            owed = learning_steps // args.train_frequency - count.gradient_steps
+            if owed > 0 and len(replay):
+                losses = update(replay.sample((owed, args.batch_size)))
+                count.gradient_steps += owed
             while count.target_updates < learning_steps // args.target_network_frequency:
                 update_target(q_network, target_network, args.tau)
                 count.target_updates += 1
@@ -371,17 +392,16 @@ def train(args: Args) -> None:
 
             # Step and store.
             accelerator.release_cores()
-            obs, rewards, terminations, truncations, infos = envs.step(actions)
-            replay.add(actions, rewards, terminations, truncations, obs, infos)
+            next_obs, rewards, terminations, truncations, infos = envs.step(actions)
+            obs = replay.add(actions, rewards, terminations, truncations, next_obs, infos)
             run.lap("environments")
 
             run.log_episodes(infos)
             if count.global_step % args.log_every < args.num_envs or count.global_step >= args.total_timesteps:
                 run.log({"charts/epsilon": epsilon, **losses})
-            run.evaluate_if_due(evaluate)
-            run.checkpoint()
+            run.evaluate_if_due()
 
-        run.finish(evaluate)
+        run.finish()
 
 
 def main() -> None:

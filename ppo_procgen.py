@@ -19,54 +19,55 @@ from torch import Tensor, nn
 
 from cleanrl_utils import checks, cli, config, distributed, seeding, video
 from cleanrl_utils.accelerate import Accelerator
+from cleanrl_utils.contract import Free, Policy
 from cleanrl_utils.envs import procgen
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import Evaluation, ppo_eval
 from cleanrl_utils.layers import Float32Linear, channels_last
 from cleanrl_utils.run import Run
 
 
 @dataclass
 class Args:
-    exp_name: str = Path(__file__).stem
+    # A `Free` flag does not change what the agent learns, and may change on a resume.
+    exp_name: Free[str] = Path(__file__).stem
     """The experiment's name, used for the run folder and the model file."""
     seed: int = 1
     """Seeds the weights, actions, minibatches, levels and evaluation."""
-    torch_deterministic: bool = True
+    torch_deterministic: Free[bool] = True
     """Use only cuDNN's deterministic algorithms."""
-    cuda: bool = True
+    cuda: Free[bool] = True
     """Use a CUDA GPU when there is one."""
-    precision: Literal["fp32", "tf32", "bf16"] | None = None
+    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
     """Arithmetic for acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
-    compile: bool = False
+    compile: Free[bool] = False
     """Compile the policy and the loss with torch.compile."""
-    cuda_graphs: bool = False
+    cuda_graphs: Free[bool] = False
     """Capture acting and updating as CUDA graphs."""
-    track: bool = False
+    track: Free[bool] = False
     """Mirror the run to Weights & Biases."""
-    wandb_project_name: str = "cleanRL"
+    wandb_project_name: Free[str] = "cleanRL"
     """The wandb project."""
-    wandb_entity: str | None = None
+    wandb_entity: Free[str | None] = None
     """The wandb user or team."""
-    capture_video: bool = False
+    capture_video: Free[bool] = False
     """Record occasional training episodes and the final evaluation under videos/."""
-    save_model: bool = False
+    save_model: Free[bool] = False
     """Save the weights at the end, then evaluate them."""
-    upload_model: bool = False
+    upload_model: Free[bool] = False
     """Push the model to the Hugging Face Hub. Implies --save-model."""
-    hf_entity: str = ""
+    hf_entity: Free[str] = ""
     """The Hub user or organisation. Empty: the one logged in."""
     load_model: str | None = None
     """Start from the weights in this file."""
-    run_dir: str | None = None
+    run_dir: Free[str | None] = None
     """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
-    resume: str | None = None
+    resume: Free[str | None] = None
     """Continue the run in this folder, with its own saved flags."""
-    checkpoint_minutes: float = 15
+    checkpoint_minutes: Free[float] = 15
     """Minutes between checkpoints. 0: only at a stop and at the end."""
-    eval_every: int | None = None
+    eval_every: Free[int | None] = None
     """Steps between evaluations. 0: never. None: 1,000,000 if levels are limited, else never."""
-    eval_episodes: int = 128
+    eval_episodes: Free[int] = 128
     """Episodes per evaluation, on the training levels and again on held-out ones."""
 
     env_id: str = "starpilot"
@@ -129,10 +130,21 @@ def check(args: Args) -> None:
     size = f"{rollout // ranks:,} steps (--num-envs x --num-steps{' / ranks' * (ranks > 1)})"
     require(args.num_envs % ranks == 0, f"--num-envs is the total, and must be a multiple of the {ranks} ranks")
     require(rollout // ranks % args.num_minibatches == 0, f"--num-minibatches must divide a rollout of {size}")
-    require(rollout > args.num_minibatches or not args.norm_adv, "--num-minibatches leaves one sample each; lower it")
+    require(
+        rollout > args.num_minibatches or not args.norm_adv,
+        "--num-minibatches leaves one sample each, too few to normalise; raise --num-steps, or pass --no-norm-adv",
+    )
     require(args.total_timesteps >= rollout, f"--total-timesteps must be one rollout or more: {rollout:,} steps")
     procgen.check(args.env_id, args.distribution_mode, args.num_levels, args.start_level)
     procgen.held_out(args.num_levels, args.start_level)
+    on_cpu = not (args.cuda and torch.cuda.is_available())
+    checks.fits_in_memory(
+        {
+            "--num-steps or --num-envs": rollout // ranks * 64 * 64 * 3 * (1 + 1 / args.num_minibatches) * on_cpu,
+            "--num-envs": args.num_envs // ranks * procgen.ENV_BYTES,
+            "--model-scale": args.model_scale**2 * 4_000_000 + args.model_scale * 100_000_000,
+        }
+    )
 
 
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
@@ -197,6 +209,22 @@ class Agent(nn.Module):
         return self.actor(hidden).log_softmax(1), self.critic(hidden).squeeze(1)
 
 
+def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
+    return Agent(envs, args.model_scale, args.pool_head)
+
+
+def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
+    """How evaluation and `enjoy` play: by sampling, as the benchmark does, with a random stream for each game."""
+    rngs = [np.random.default_rng(seed) for seed in seeds]
+
+    def policy(obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+        log_probs = agent(obs)[0].cpu().numpy()
+        noise = [rngs[game].gumbel(size=log_probs.shape[1]) for game in games]
+        return (log_probs + noise).argmax(1)
+
+    return policy
+
+
 class Batch(NamedTuple):
     """Samples from a rollout, with what the agent made of them at the time."""
 
@@ -217,14 +245,19 @@ class RewardScaler:
         self.mean, self.var, self.count = 0.0, 1.0, 1e-4
 
     def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
-        self.returns = self.gamma * self.returns + rewards
-        returns = distributed.concatenate(self.returns)
-        self.count += len(returns)
-        share, shift = len(returns) / self.count, returns.mean() - self.mean
-        self.mean += share * shift
-        self.var = (1 - share) * self.var + share * returns.var() + share * (1 - share) * shift**2
-        self.returns[dones] = 0
-        return np.clip(rewards / np.sqrt(self.var + 1e-8), -10, 10)
+        """For a rollout of (steps, games), or one step. Each step is scaled by the statistics up to that step."""
+        returns, variances = [], []
+        for reward, done in zip(*np.atleast_2d(rewards, dones), strict=True):
+            returns.append(self.gamma * self.returns + reward)
+            self.returns = np.where(done, 0, returns[-1])
+        everyone = distributed.concatenate(np.array(returns), axis=1)
+        for mean, var in zip(everyone.mean(1), everyone.var(1), strict=True):
+            self.count += everyone.shape[1]
+            share, shift = everyone.shape[1] / self.count, mean - self.mean
+            self.mean += share * shift
+            self.var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
+            variances.append([self.var])
+        return np.clip(rewards / np.sqrt(np.array(variances) + 1e-8), -10, 10).reshape(rewards.shape)
 
     def state_dict(self) -> dict[str, float]:
         """Without `returns`: a resumed run starts new episodes."""
@@ -261,7 +294,7 @@ def normalize(advantages: Tensor) -> Tensor:
 
 
 def ppo_loss(agent: nn.Module, batch: Batch, clip_coef: Tensor, args: Args) -> dict[str, Tensor]:
-    """The loss, and the statistics that are logged. Each must be a mean over samples, as a CPU adds up pieces."""
+    """The loss, and the statistics that are logged."""
     all_log_probs, values = agent(batch.obs)
     log_ratio = all_log_probs.gather(1, batch.actions.unsqueeze(1)).squeeze(1) - batch.log_probs
     ratio = log_ratio.exp()
@@ -298,97 +331,81 @@ def train(args: Args) -> None:
     check(args)
     accelerator = Accelerator(args)
     device = accelerator.device
-    num_envs = args.num_envs // distributed.size()  # this rank's share
-    rollout_steps = args.num_envs * args.num_steps
-    total_steps = args.total_timesteps - args.total_timesteps % rollout_steps
-    rollout_bytes = args.num_steps * num_envs * 64 * 64 * 3
-    obs_device = accelerator.storage_device(rollout_bytes, beside=rollout_bytes / args.num_minibatches * 150)
-    checks.fits_in_memory(
-        {
-            "--num-steps or --num-envs": rollout_bytes * (1 + 1 / args.num_minibatches) * (obs_device.type == "cpu"),
-            "--num-envs": num_envs * procgen.ENV_BYTES,
-            "--model-scale": args.model_scale**2 * 4_000_000 + args.model_scale * 100_000_000,
-        }
-    )
+    total_steps = args.total_timesteps - args.total_timesteps % (args.num_envs * args.num_steps)
 
-    with Run(args, "ppo", __file__, accelerator, counters=["gradient_steps"]) as run:
-        if run.finished:
-            return
-        envs = run.closing(make_envs(args, run.env_seeds(), run.video_name))
-        agent = Agent(envs, args.model_scale, args.pool_head).to(device)
-        run.load_model(agent)
+    with Run(args, "ppo", globals(), accelerator, counters=["gradient_steps"]) as run:
+        envs = run.make_envs()  # this rank's share
+        agent = run.make_network(envs)
         # Tensors, changed in place, so that a CUDA graph sees them anneal.
         learning_rate = torch.tensor(args.learning_rate, device=device)
         clip_coef = torch.tensor(args.clip_coef, device=device)
         optimizer = torch.optim.Adam(agent.parameters(), learning_rate, eps=1e-5, **accelerator.adam_options)
-        scale_rewards = RewardScaler(num_envs, args.gamma)
+        scale_rewards = RewardScaler(envs.num_envs, args.gamma)
         run.start(total_steps, agent=agent, optimizer=optimizer, reward_scaler=scale_rewards)
 
-        act = accelerator.capture(accelerator.forward(lambda obs: sample_actions(agent, obs)))
-        loss_function = accelerator.forward(lambda *piece: ppo_loss(agent, Batch(*piece), clip_coef, args))
+        @accelerator.capture
+        @accelerator.forward
+        def act(obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return sample_actions(agent, obs)
+
+        loss_function = accelerator.in_pieces(accelerator.forward(ppo_loss))
 
         @accelerator.capture
-        def update(*tensors: Tensor) -> dict[str, Tensor]:
-            minibatch = Batch(*tensors)
+        def update(minibatch: Batch) -> dict[str, Tensor]:
             if args.norm_adv:
                 minibatch = minibatch._replace(advantages=normalize(minibatch.advantages))
-            stats = accelerator.backward(loss_function, agent, minibatch)
-            distributed.average_gradients(agent.parameters())
+            stats = loss_function(agent, minibatch, clip_coef, args)
+            optimizer.zero_grad()
+            stats["loss"].backward()
+            distributed.average_gradients(optimizer)
             nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
             optimizer.step()
-            return stats
-
-        def evaluate(video_name: str | None) -> Evaluation:
-            return ppo_eval.play_seen_and_held_out(agent, make_envs, args, video_name)
+            return {name: value.detach() for name, value in stats.items()}
 
         next_obs, _ = envs.reset()
-        shape = (args.num_steps, num_envs)
-        obs = torch.zeros(shape + next_obs.shape[1:], dtype=torch.uint8, device=obs_device)
-        actions = torch.zeros(shape, dtype=torch.int64, device=device)
-        log_probs, values = torch.zeros(shape, device=device), torch.zeros(shape, device=device)
+        shape = (args.num_steps, envs.num_envs)
+        activations = 150 * next_obs.nbytes * args.num_steps / args.num_minibatches  # bytes, in an update
+        obs = accelerator.storage(shape + next_obs.shape[1:], next_obs.dtype, beside=activations)
         rewards, dones = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
 
         count = run.count
         while count.global_step < total_steps:
-            run.checkpoint(keep_copy=True)  # a stop during this iteration comes back here
+            run.checkpoint()  # a stop during this iteration comes back here
             remaining = 1 - count.global_step / total_steps
             learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
             clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))
 
             # Collect a rollout. Reading the actions is the one wait for the GPU.
+            steps = []
             for t in range(args.num_steps):
-                frames = accelerator.tensor(next_obs)
-                obs[t] = frames if obs_device == device else torch.from_numpy(next_obs)
-                actions[t], log_probs[t], values[t] = act(frames)
-                chosen = actions[t].cpu().numpy()
+                action, log_prob, value = act(accelerator.tensor(next_obs, out=obs[t]))
+                steps.append((action, log_prob, value))
+                chosen = action.cpu().numpy()
                 run.lap("acting")
 
-                next_obs, raw_rewards, terminations, truncations, infos = envs.step(chosen)
-                dones[t] = done = terminations | truncations
-                rewards[t] = scale_rewards(raw_rewards, done)
+                next_obs, rewards[t], terminations, truncations, infos = envs.step(chosen)
+                dones[t] = terminations | truncations
                 count.global_step += args.num_envs
                 run.lap("environments")
                 run.log_episodes(infos)
-                run.stop_if_asked()
+            actions, log_probs, values = map(torch.stack, zip(*steps, strict=True))
 
             # Estimate advantages.
             _, _, last_value = act(accelerator.tensor(next_obs))
+            scaled = accelerator.tensor(scale_rewards(rewards, dones).astype(np.float32))
             lam = args.gae_lambda if args.gae else 1
-            advantages = gae(
-                accelerator.tensor(rewards), accelerator.tensor(dones), values, last_value, args.gamma, lam
-            )
-            batch = Batch(
-                *(x.flatten(0, 1) for x in (obs, actions, log_probs, values, advantages, advantages + values))
-            )
+            advantages = gae(scaled, accelerator.tensor(dones), values, last_value, args.gamma, lam)
+            returns = advantages + values
+            batch = Batch(*(x.flatten(0, 1) for x in (obs, actions, log_probs, values, advantages, returns)))
 
             # Learn from it for a few epochs.
             clipfracs = []
             for _ in range(args.update_epochs):
                 for rows in torch.randperm(len(batch.obs)).chunk(args.num_minibatches):
-                    stats = update(*accelerator.select(batch, rows))
+                    stats = update(Batch(*accelerator.select(batch, rows)))
                     clipfracs.append(stats["clipfrac"])
                     count.gradient_steps += 1
-                    run.stop_if_asked()
+                    run.lap("learning")
                 if args.target_kl is not None and distributed.mean(stats["approx_kl"]) > args.target_kl:
                     break
 
@@ -397,9 +414,9 @@ def train(args: Args) -> None:
             metrics["losses/explained_variance"] = explained_variance(batch.values, batch.returns)
             run.lap("learning")
             run.log({"charts/learning_rate": learning_rate, "charts/clip_coef": clip_coef, **metrics})
-            run.evaluate_if_due(evaluate)
+            run.evaluate_if_due()
 
-        run.finish(evaluate)
+        run.finish()
 
 
 def main() -> None:

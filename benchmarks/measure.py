@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmarks.scripts import ROOT
 from cleanrl_utils.system import machine
 
-ROOT = Path(__file__).resolve().parent.parent
 Marks = list[tuple[int, float]]  # a step, and the time at which its updates were done
 
 
@@ -36,7 +36,8 @@ def logged_marks(run_dir: Path) -> Marks:
     """From a run's TensorBoard log: the start of training, then every time it logged its speed."""
     events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
     start = events.Tensors("hyperparameters/text_summary")[0]
-    return [(event.step, event.wall_time) for event in [start, *events.Scalars("charts/SPS")]]
+    speeds = events.Scalars("charts/SPS") if "charts/SPS" in events.Tags()["scalars"] else []
+    return [(event.step, event.wall_time) for event in [start, *speeds]]
 
 
 def rates(marks: Marks, after_step: int) -> list[float]:

@@ -1,9 +1,10 @@
 """Checks on flags, made before any folder or game."""
 
 import math
+import re
 from typing import Any
 
-from cleanrl_utils import distributed
+from cleanrl_utils import _script, distributed
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import require
 from cleanrl_utils.system import machine
@@ -35,15 +36,19 @@ def positive(args: Any, *names: str) -> None:
 
 def common(args: Any) -> None:
     """The flags that every script has."""
+    _script.require_flags(args, "seed", "num_envs", "eval_episodes", "total_timesteps", "checkpoint_minutes")
+    _script.require_flags(args, "eval_every", "exp_name", "run_dir")
     between(args, 0, 2**32 - 1, "seed")
     between(args, 1, MAX_ENVS, "num_envs")
     between(args, 1, 1_000_000, "eval_episodes")
-    between(args, 0, 1, "gamma")
+    between(args, 0, 1, *{"gamma"} & vars(args).keys())
     at_least(args, 1, "total_timesteps")
     at_least(args, 0, "checkpoint_minutes", "eval_every")
-    positive(args, "learning_rate")
+    positive(args, *{"learning_rate"} & vars(args).keys())
     require(args.exp_name.strip(), "--exp-name cannot be empty")
     require(args.run_dir != "", "--run-dir cannot be empty; name a folder, or leave the flag out")
+    for name, value in vars(args).items():
+        require(not re.search("[\ud800-\udfff]", str(value)), f"{flag(name)} is not UTF-8 text: {value!a}; retype it")
 
 
 def fits_in_memory(needs: dict[str, float]) -> None:

@@ -3,10 +3,12 @@
 import argparse
 import difflib
 import os
+import re
 import sys
 import typing
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 import tyro
@@ -14,6 +16,7 @@ import tyro
 from cleanrl_utils import config
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
+from cleanrl_utils.system import _console
 
 T = TypeVar("T")
 TRUE, FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
@@ -26,26 +29,29 @@ def main(args_class: type[T], command: Callable[[T], object]) -> None:
 
 def run(command: Callable[[], object]) -> None:
     """Call `command`, and report its expected failures without a traceback."""
-    try:
-        command()
-    except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
-    except Stopped as stop:
-        sys.exit(stop.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with _console.forgiving():
+        try:
+            command()
+        except (UsageError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except Stopped as stop:
+            sys.exit(stop.exit_code)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+                raise
+            print(f"error: out of memory ({_console.first_line(error)})", file=sys.stderr)
+            sys.exit(1)
 
 
 def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
     """Parse flags. After `--resume DIR`, that run's saved flags stand in for the defaults."""
     words = _respell(args_class, list(sys.argv[1:] if argv is None else argv))
     description = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")[0]
-    try:
+    with _console.forgiving():
         args: Any = tyro.cli(args_class, args=words, description=description)
-    except BrokenPipeError:  # as in `--help | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
-        sys.exit(0)
     if getattr(args, "resume", None) is None:
         return args
     typed = {word.removeprefix("--").partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
@@ -63,6 +69,8 @@ def _respell(args_class: type, argv: list[str]) -> list[str]:
         require(word.startswith("--"), f"unexpected {word!r}: flags start with --; see --help")
         spelled, equals, value = word.partition("=")
         name = spelled[2:].replace("-", "_")
+        if name == "gym_id" and name not in hints:  # CleanRL's earlier name
+            name = "env_id"
         if name not in hints and hints.get(name.removeprefix("no_")) is bool and not equals:
             words.append(flag(name))
             continue
@@ -89,7 +97,7 @@ def _respell(args_class: type, argv: list[str]) -> list[str]:
 
 
 def _checked(name: str, hint: Any, value: str) -> str:
-    if type(None) in typing.get_args(hint):
+    if type(None) in typing.get_args(hint) and typing.get_origin(hint) is not Literal:
         if value == "None":
             return value
         hint = typing.get_args(hint)[0]
@@ -122,3 +130,8 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see --help")
+
+
+def _path(text: str) -> Path:
+    """A shell leaves `~` as it is inside quotes, and after `=`."""
+    return Path(os.path.expanduser(text))

@@ -1,5 +1,7 @@
 """Several processes that train one agent, under torchrun. In a single process, nothing here communicates."""
 
+import atexit
+import faulthandler
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,9 +12,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from cleanrl_utils.errors import RunError, UsageError
+from cleanrl_utils.errors import RunError, Stopped, UsageError
 
 T = TypeVar("T")
+_EXIT_SECONDS = 10
 
 
 def size() -> int:
@@ -32,6 +35,10 @@ def local_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if size() > 1 else 1
 
 
+def _is_alone() -> bool:
+    return size() == 1
+
+
 def share(items: list[T]) -> list[T]:
     """This rank's part of `items`."""
     count = len(items) // size()
@@ -40,7 +47,7 @@ def share(items: list[T]) -> list[T]:
 
 @contextmanager
 def connected(device: torch.device) -> Iterator[None]:
-    if size() == 1 or dist.is_initialized():
+    if _is_alone() or dist.is_initialized():
         yield
         return
     # Host values go through gloo, so that sharing them never waits for a GPU. The timeout covers the
@@ -48,32 +55,39 @@ def connected(device: torch.device) -> Iterator[None]:
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
     try:
         yield
-    finally:
+    except Stopped:  # which the ranks agree on
         dist.destroy_process_group()
+        raise
+    except BaseException:
+        # The others may be waiting in an exchange, and so would an orderly goodbye. torchrun ends them once this
+        # process has gone, so it must not linger on its way out either.
+        atexit.register(faulthandler.dump_traceback_later, _EXIT_SECONDS, exit=True, file=2)
+        raise
+    dist.destroy_process_group()
 
 
 def mean(tensor: torch.Tensor) -> torch.Tensor:
     """The mean of `tensor` over the ranks."""
-    if size() == 1:
+    if _is_alone():
         return tensor
     total = tensor.clone()
     dist.all_reduce(total)
     return total / size()
 
 
-def concatenate(array: np.ndarray) -> np.ndarray:
+def concatenate(array: np.ndarray, axis: int = 0) -> np.ndarray:
     """Every rank's `array`, in rank order."""
-    if size() == 1:
+    if _is_alone():
         return array
     own = torch.from_numpy(array)
     parts = [torch.empty_like(own) for _ in range(size())]
     dist.all_gather(parts, own)
-    return torch.cat(parts).numpy()
+    return torch.cat(parts, axis).numpy()
 
 
 def gather(value: T) -> list[T]:
     """Every rank's `value`, in rank order."""
-    if size() == 1:
+    if _is_alone():
         return [value]
     values: list[Any] = [None] * size()
     dist.all_gather_object(values, value)
@@ -82,7 +96,7 @@ def gather(value: T) -> list[T]:
 
 def on_main(action: Callable[[], T]) -> T:
     """Do `action` on rank 0, and hand its result or its error to every rank."""
-    if size() == 1:
+    if _is_alone():
         return action()
     outcome: list[Any] = [None]
     if rank() == 0:
@@ -96,10 +110,12 @@ def on_main(action: Callable[[], T]) -> T:
     return outcome[0]
 
 
-def average_gradients(parameters: Iterable[torch.Tensor]) -> None:
-    """Replace each gradient with its mean over the ranks, in one exchange."""
-    if size() == 1:
+def average_gradients(parameters: Iterable[torch.Tensor] | torch.optim.Optimizer) -> None:
+    """Replace the gradient of each of these parameters with its mean over the ranks, in one exchange."""
+    if _is_alone():
         return
+    if isinstance(parameters, torch.optim.Optimizer):
+        parameters = [parameter for group in parameters.param_groups for parameter in group["params"]]
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     averaged = mean(torch.cat([gradient.flatten() for gradient in gradients]))
     for gradient, values in zip(gradients, averaged.split([g.numel() for g in gradients]), strict=True):

@@ -6,13 +6,17 @@ import cv2
 import numpy as np
 import torch
 
-from cleanrl_utils.accelerate import upload
+from cleanrl_utils.accelerate import GPU_HEADROOM, _transfer
+from cleanrl_utils.errors import require
+
+_CONFIRMATIONS = 32
 
 
 class Ring:
-    """Items get the ids 0, 1, 2, ... and never change. The newest `capacity` of them can be read by id."""
+    """Items get the ids 0, 1, 2, ... The newest `capacity` of them can be read and changed by id."""
 
     def __init__(self, capacity: int, dtype: np.dtype) -> None:
+        require(not dtype.hasobject, "a Ring holds numbers, not Python objects; give its fields numeric types")
         self.capacity = capacity
         self.dtype = dtype
         self.count = 0
@@ -22,21 +26,31 @@ class Ring:
     def oldest(self) -> int:
         return max(0, self.count - self.capacity)
 
-    def append(self, items: np.ndarray) -> np.ndarray:
+    def append(self, items: Any) -> np.ndarray:
         """Store `items` and return their ids."""
-        self.write(self.count, items)
+        first = self.count
+        self.write(first, items)
         self.count += len(items)
-        return np.arange(self.count - len(items), self.count)
+        return np.arange(first, self.count)
 
     def __getitem__(self, ids: np.ndarray) -> Any:
-        return self.data[ids % self.capacity]
+        """A copy of the items."""
+        return self.data.take(ids % self.capacity, 0)  # several times faster than indexing, for records
+
+    def __setitem__(self, ids: np.ndarray, items: Any) -> None:
+        self.data[ids % self.capacity] = items
 
     def write(self, first_id: int, items: Any) -> None:
         start = first_id % self.capacity
-        before_wrap = min(len(items), self.capacity - start)
-        self.data[start : start + before_wrap] = items[:before_wrap]
-        if before_wrap < len(items):
-            self.data[: len(items) - before_wrap] = items[before_wrap:]
+        room = self.capacity - start
+        if len(items) > room:
+            self.write(first_id, items[:room])
+            self.write(first_id + room, items[room:])
+        else:
+            self._put(start, items)
+
+    def _put(self, slot: int, items: Any) -> None:
+        self.data[slot : slot + len(items)] = items
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """The items with ids from `start` up to `stop`, in host memory; not a copy, where that is possible."""
@@ -47,27 +61,52 @@ class Ring:
 
 
 class FrameRing(Ring):
-    """A ring of uint8 images on a torch device."""
+    """A ring of uint8 images, on `device` if they fit there and otherwise in host memory."""
 
     def __init__(self, capacity: int, shape: tuple[int, ...], device: torch.device) -> None:
-        super().__init__(capacity if device.type == "cpu" else 0, np.dtype((np.uint8, shape)))
+        super().__init__(0, np.dtype((np.uint8, shape)))
         self.capacity = capacity
-        if device.type == "cpu":
-            self.data = torch.from_numpy(self.data)  # NumPy asks for huge pages, which keeps random reads fast
-        else:
-            self.data = torch.zeros((capacity, *shape), dtype=torch.uint8, device=device)
+        self.data, self.device = _transfer.zeros((capacity, *shape), np.uint8, device, GPU_HEADROOM)
+        self._for_cpu = device == _transfer.HOST
+        self._confirmed = 0
+
+    @property
+    def edits(self) -> int:
+        """Grows whenever a stored frame is changed in place."""
+        return self.data._version
+
+    def upload(self, images: np.ndarray) -> torch.Tensor:
+        """`images`, where the frames are."""
+        return _transfer.upload(images, self.device)
 
     def __getitem__(self, ids: np.ndarray) -> torch.Tensor:
-        slots = upload(ids.ravel() % self.capacity, self.data.device)
-        return self.data.index_select(0, slots).unflatten(0, ids.shape)
+        return _transfer.gather(self.data, self.upload(ids % self.capacity))
 
-    def stacks(self, ids: np.ndarray) -> torch.Tensor:
-        """`self[ids]` for ids of (n, depth) and grey frames: the same values, laid out channels-last on a CPU."""
-        if not self.data.is_cpu or ids.shape[1] == 1:
+    def __setitem__(self, ids: np.ndarray, items: Any) -> None:
+        self.data[self.upload(ids % self.capacity)] = _transfer.upload(items, self.device)
+
+    def _put(self, slot: int, items: Any) -> None:
+        _transfer.upload(items, self.device, self.data.data[slot : slot + len(items)])  # which is not an edit
+
+    def stacks(self, ids: np.ndarray) -> Any:
+        """`self[ids]` for grey frames and ids of (n, depth), or of (batches, n, depth).
+
+        A CPU gets them channels-last. On a GPU, several batches are left for the captured function to gather.
+        """
+        if self.device != _transfer.HOST and ids.ndim > 2:
+            return _transfer.Rows(self.data, ids % self.capacity)
+        if not self._for_cpu or ids.shape[-1] == 1 or self.data.dim() != 3:
             return self[ids]
-        planes = self[ids.T].flatten(1, 2).numpy()
+        planes = self[ids.reshape(-1, ids.shape[-1]).T].flatten(1, 2).numpy()
         pixels = cv2.merge(list(planes))  # interleaves bytes several times faster than torch
-        return torch.from_numpy(pixels).unflatten(0, (len(ids), -1)).permute(0, 3, 1, 2)
+        return torch.from_numpy(pixels).unflatten(0, (*ids.shape[:-1], -1)).movedim(-1, -3)
 
-    def write(self, first_id: int, items: np.ndarray) -> None:
-        super().write(first_id, upload(items, self.data.device))
+    def confirm(self, ids: np.ndarray, stacks: np.ndarray) -> None:
+        """On its first calls, refuse `stacks` that are not the frames `ids`: an agent would learn from other ones."""
+        self._confirmed += 1
+        if self._confirmed <= _CONFIRMATIONS:
+            require(
+                np.array_equal(self[ids[:, -stacks.shape[1] :]].cpu().numpy(), stacks),
+                "replay stores each frame once, so observations must be uint8 stacks that slide by one frame, and "
+                "begin as copies of the first; put a wrapper that changes frames before FrameStackObservation",
+            )

@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
+from cleanrl_utils.envs import _reports
 from cleanrl_utils.errors import UsageError
 
 FPS = 15  # a step is 4 of Atari's 60 frames a second, and Procgen runs at 15
@@ -139,7 +140,7 @@ class RecordFirstEnv(gym.vector.VectorWrapper):
             frames: Any = self.env.render()
             self.recorder.add(frames[0])
         obs, rewards, terminations, truncations, infos = self.env.step(actions)
-        if "_episode" in infos and infos["_episode"][0]:
+        if any(game == 0 for game, _, _ in _reports(infos)):
             self.recorder.end_episode()
         return obs, rewards, terminations, truncations, infos
 

@@ -26,6 +26,23 @@ MOVED = {
     "tracking": "run.tracking",
     "trust": "storage.trust",
     "window": "enjoy.window",
+    "evals.dqn_eval": "_released.dqn_eval",
+    "evals.ppo_eval": "_released.ppo_eval",
+    "config:FORMAT_VERSION": "storage._records",
+    "config:LIBRARIES": "storage._provenance",
+    "config:describe": "storage._provenance",
+    "config:read": "storage._records:read_config",
+    "enjoy:find_script": "_released.functions",
+    "enjoy:report": "_released.functions",
+    "enjoy:settings_for": "_released.functions",
+    "envs.ids:game_name": "_released.functions",
+    "run.progress:say": "system._console",
+    "run.tracking:EPISODES": "storage._layout",
+    "run.tracking:EVENTS": "storage._layout",
+    "run.tracking:log_files": "_released.functions",
+    "scores:SOURCES": "_released.functions",
+    "scores:normalize": "_released.functions",
+    "storage.models:build": "_released.scripts",
 }
 
 

@@ -1,51 +1,218 @@
-"""Run a function as one CUDA graph launch in place of hundreds of kernel launches."""
+"""Run a function as one CUDA graph launch in place of hundreds of kernel launches, while that gives the same result."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-WARM_UP_CALLS = 3
+from cleanrl_utils.accelerate import _trace, _transfer
+from cleanrl_utils.accelerate._trace import Trace, Unfit
+from cleanrl_utils.accelerate._watch import Watch
+from cleanrl_utils.system._console import say
+
+WARM_UP_CALLS = 3  # one to set things up, then two to compare
+_CHECK_EVERY = 2048  # calls; until then, each call whose number is a power of two
+_MOST_SHAPES = 4
 
 
 class Graphed:
-    """A function from CUDA tensors to a tensor, or a tuple or dict of them, captured after a few ordinary calls.
+    """A function of tensors and arrays, captured after a few ordinary calls, once for each set of shapes.
 
-    Only its GPU work is replayed. So it must not read a value from the device, its shapes are fixed, and a
-    scalar that changes (a learning rate, a clip range) must be a tensor that is updated in place.
+    A graph replays GPU work alone, so it freezes all that Python decided. The values that the function can read
+    are therefore compared before every replay, and its operators from time to time. At the first difference
+    `cause` names it, and every later call is an ordinary one.
 
-    Every call has its effect exactly once: the warm-up calls are real ones, and capturing executes nothing.
+    Every call has its effect exactly once: warm-up and checks are real calls, and capturing executes nothing.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], device: torch.device | None = None) -> None:
         self.function = function
+        self.device = device or torch.device("cuda", torch.cuda.current_device())
         self.calls = 0
+        self.cause = ""
         self.stream = torch.cuda.Stream()
-        self.graph = torch.cuda.CUDAGraph()
-        self.inputs: list[Tensor] = []
-        self.outputs: Any = None
+        self._watch: Watch | None = None
+        self._graphs: dict[tuple[Any, ...], _Graph] = {}
 
-    def __call__(self, *inputs: Tensor) -> Any:
+    def __call__(self, *inputs: Any) -> Any:
         self.calls += 1
-        if self.calls <= WARM_UP_CALLS:
-            return self._warm_up(inputs)
-        if self.calls == WARM_UP_CALLS + 1:
-            self.inputs = [tensor.clone() for tensor in inputs]
-            with torch.cuda.graph(self.graph, stream=self.stream):
-                self.outputs = self.function(*self.inputs)
-        for captured, tensor in zip(self.inputs, inputs, strict=True):
-            if captured.shape != tensor.shape:
-                raise ValueError(f"--cuda-graphs needs fixed shapes: captured {captured.shape}, got {tensor.shape}")
-            captured.copy_(tensor)
-        self.graph.replay()
-        return tree_map(Tensor.clone, self.outputs)  # the next replay overwrites the originals
+        leaves, layout = tree_flatten(inputs)
+        if not self.cause:
+            try:
+                graph = self._graph_for(leaves, layout)
+            except Unfit as cause:
+                self._give_up(cause)
+            else:
+                return self._run(graph, leaves)
+        return self.function(*tree_unflatten(_transfer.deliver(leaves, self.device), layout))
 
-    def _warm_up(self, inputs: tuple[Tensor, ...]) -> Any:
-        """Let cuDNN, the optimiser and torch.compile set themselves up, on the stream that will be captured."""
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self.stream):
-            outputs = self.function(*inputs)
-        torch.cuda.synchronize()
+    def _graph_for(self, leaves: list[Any], layout: TreeSpec) -> "_Graph":
+        if self._watch and (change := self._watch.change()):
+            raise Unfit(f"reads {change}; hold what changes in a tensor, in place, or pass it in as an array")
+        key = tuple(map(_kind, leaves))
+        if key not in self._graphs:
+            if len(self._graphs) == _MOST_SHAPES:
+                raise Unfit("is given shapes or Python values that keep changing; pass arrays of fixed shapes")
+            self._graphs[key] = _Graph(self.function, leaves, layout, self.device, self.stream)
+        graph = self._graphs[key]
+        if graph.layout != layout:
+            raise Unfit("is given its arguments in changing forms")
+        if graph.calls == WARM_UP_CALLS:
+            graph.capture()
+        graph.require_unmoved()
+        return graph
+
+    def _run(self, graph: "_Graph", leaves: list[Any]) -> Any:
+        graph.load(leaves)
+        number = graph.calls
+        if number == 1:
+            outputs = graph.call()
+            self._watch = self._watch or Watch(self.function, *leaves)
+        elif number <= WARM_UP_CALLS or number % _CHECK_EVERY == 0 or (number > 4 and number.bit_count() == 1):
+            outputs = self._checked_call(graph)
+        else:
+            outputs = graph.replay()
+        return graph.unload(leaves, *outputs)
+
+    def _checked_call(self, graph: "_Graph") -> tuple[list[Any], TreeSpec]:
+        generators = self._watch.generators if self._watch else []
+        before = _trace.host_random_state(generators)
+        outputs = graph.call(trace := Trace())
+        try:
+            if _trace.host_random_state(generators) != before:
+                raise Unfit("draws a random number on the host; draw it with torch, on the device")
+            graph.accept(trace, outputs[0])
+        except Unfit as cause:
+            replays = graph.calls - 1 - graph.last_check if graph.calls > WARM_UP_CALLS else 0
+            self._give_up(
+                cause, f" Up to {replays:,} calls since the last check had the old behaviour." * bool(replays)
+            )
         return outputs
+
+    def _give_up(self, cause: Unfit, more: str = "") -> None:
+        self.cause, self._graphs = str(cause), {}
+        name = getattr(self.function, "__name__", "a function")
+        say(f"warning: `{name}` goes on without its CUDA graph from call {self.calls:,}: it {cause}.{more}")
+
+
+def _kind(leaf: Any) -> Any:
+    """All of an argument that a graph fixes."""
+    if isinstance(leaf, _transfer.Rows):
+        return id(leaf.source), leaf.ids.shape
+    if isinstance(leaf, Tensor):
+        if leaf.requires_grad:
+            raise Unfit("is given a tensor that requires a gradient")
+        return leaf.shape, leaf.dtype, _transfer.on_host(leaf)
+    if (array := _transfer.host_array(leaf)) is not None:
+        return array.shape, array.dtype.str
+    return leaf if isinstance(leaf, bool | int | float | str) else id(leaf)
+
+
+class _Graph:
+    """The function on inputs of one set of shapes, which always lie at the same addresses."""
+
+    def __init__(
+        self, function: Callable[..., Any], leaves: list[Any], layout: TreeSpec, device: torch.device, stream: Any
+    ) -> None:
+        self.function, self.layout, self.device, self.stream = function, layout, device, stream
+        self.calls = self.last_check = 0
+        arrays = {i: array for i, array in enumerate(map(_transfer.host_array, leaves)) if array is not None}
+        self._sent = list(arrays)
+        self._copied = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and i not in arrays]
+        self._sources = {i: leaf.source for i, leaf in enumerate(leaves) if isinstance(leaf, _transfer.Rows)}
+        self._parcel = _transfer.Parcel(list(arrays.values()))
+        self._block = torch.empty(self._parcel.size, dtype=torch.uint8, device=device)
+        self._inputs = [torch.empty_like(leaf) if i in self._copied else leaf for i, leaf in enumerate(leaves)]
+        for i, view in zip(self._sent, self._parcel.open(self._block), strict=True):
+            self._inputs[i] = view
+        self._returned: list[int] = []  # the inputs that the function changes in place
+        self._trace: Trace | None = None
+        self._parameters: list[Tensor] = []
+        self._addresses: list[int] = []
+
+    def load(self, leaves: list[Any]) -> None:
+        self.calls += 1
+        if self._sent:
+            arrays: list[Any] = [_transfer.host_array(leaves[i]) for i in self._sent]
+            self._parcel.send(arrays, self.device, self._block)
+        for i in self._copied:
+            self._inputs[i].copy_(leaves[i])
+
+    def unload(self, leaves: list[Any], outputs: list[Any], layout: TreeSpec) -> Any:
+        for i in self._returned:
+            leaves[i].copy_(self._inputs[i])
+        # The next call overwrites the originals.
+        return tree_unflatten([value.clone() if isinstance(value, Tensor) else value for value in outputs], layout)
+
+    def _apply(self) -> Any:
+        inputs = [
+            _transfer.gather(self._sources[i], x) if i in self._sources else x for i, x in enumerate(self._inputs)
+        ]
+        return self.function(*tree_unflatten(inputs, self.layout))
+
+    def call(self, trace: Trace | None = None) -> tuple[list[Any], TreeSpec]:
+        """An ordinary call. It uses the stream that is captured, on which cuDNN and the optimiser must set up."""
+        versions = [self._inputs[i]._version for i in self._copied]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream), trace.observing() if trace else contextlib.nullcontext():
+            outputs = self._apply()
+        torch.cuda.synchronize()
+        self._returned = [i for i, old in zip(self._copied, versions, strict=True) if self._inputs[i]._version != old]
+        return tree_flatten(outputs)
+
+    def accept(self, trace: Trace, outputs: list[Any]) -> None:
+        """Take `trace` as what the graph does, unless no graph could do it or an earlier call did otherwise."""
+        if trace.obstacle:
+            raise Unfit(trace.obstacle)
+        if any(isinstance(value, Tensor) and value.requires_grad for value in outputs):
+            raise Unfit("returns a tensor that requires a gradient; detach it")
+        if not all(isinstance(value, Tensor | None) for value in outputs):
+            raise Unfit("returns a Python value; return tensors")
+        if self._trace:
+            trace.require_same(self._trace)
+        self._trace, self.last_check = trace, self.calls
+        self._parameters = [tensor for tensor in trace.outer.values() if tensor.requires_grad and tensor.is_leaf]
+        self._addresses = list(map(Tensor.data_ptr, self._parameters))
+
+    def require_unmoved(self) -> None:
+        if list(map(Tensor.data_ptr, self._parameters)) != self._addresses:
+            raise Unfit("uses a parameter whose `.data` was replaced; use `copy_` in its place")
+
+    def capture(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        before = {tensor: tensor.grad for tensor in self._parameters}
+        try:
+            with _capturing(self._graph, self.stream):
+                self._outputs = tree_flatten(self._apply())
+        except Exception as error:
+            with contextlib.suppress(Exception), _capturing(torch.cuda.CUDAGraph(), self.stream):
+                self._block.zero_()  # only a capture that ends well puts the random generator back to ordinary use
+            first = error.__context__ or error
+            raise Unfit(f"could not be captured ({(str(first).strip() or repr(first)).splitlines()[0]})") from None
+        self._gradients = [(tensor, tensor.grad) for tensor, old in before.items() if tensor.grad is not old]
+
+    def replay(self) -> tuple[list[Any], TreeSpec]:
+        self._graph.replay()
+        for parameter, gradient in self._gradients:  # an ordinary call, or `zero_grad`, may have pointed it elsewhere
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
+        return self._outputs
+
+
+@contextlib.contextmanager
+def _capturing(graph: Any, stream: Any) -> Iterator[None]:
+    """The garbage collector waits, since freeing a graph or pinned memory would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        # The outer context puts the stream back, which `torch.cuda.graph` does not do after a failure.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -5,16 +5,19 @@ python -m cleanrl_utils.benchmark --env-ids atari-5 --command "python dqn_atari.
 
 import argparse
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 from cleanrl_utils import cli
+from cleanrl_utils.benchmark import _cleanrl
 from cleanrl_utils.benchmark.jobs import Job, search_path
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
 from cleanrl_utils.scores import SUITES
@@ -22,6 +25,7 @@ from cleanrl_utils.system import files, machine, signals
 
 MANIFEST = "sweep.json"
 STATUS_SECONDS = 60
+_MOST_RUNS = 100_000
 Worker = tuple[dict[str, str], list[int]]  # environment variables and cores
 
 
@@ -33,7 +37,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--num-seeds", type=int, default=3, help="seeds per game (default: 3)")
     add("--start-seed", type=int, default=1, help="the first seed (default: 1)")
     add("--workers", type=int, help="runs at once; 0 only prints the commands (default: one per GPU; all on Slurm)")
-    add("--out", type=Path, default=Path("runs/sweep"), help="the folder for runs and logs (default: runs/sweep)")
+    add("--out", type=cli._path, default=Path("runs/sweep"), help="the folder for runs and logs (default: runs/sweep)")
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="submit a job array; implied by --slurm-partition")
     add("--slurm-partition", help="the partition (default: the cluster's)")
@@ -43,7 +47,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--slurm-gpus", type=int, default=1, help="GPUs per job (default: 1)")
     add("--slurm-mem-gb", type=int, default=16, help="memory per job (default: 16)")
     add("--slurm-wait", action="store_true", help="wait for the jobs, and report their failures")
-    args = parser.parse(argv)
+    args = parser.parse(_cleanrl.translated(sys.argv[1:] if argv is None else argv))
     args.slurm = args.slurm or args.slurm_partition is not None
     least = {"num_seeds": 1, "start_seed": 0, "workers": 0}
     least |= {"slurm_minutes": 3, "slurm_cpus": 1, "slurm_gpus": 0, "slurm_mem_gb": 1}
@@ -65,6 +69,8 @@ def plan(args: argparse.Namespace) -> list[Job]:
     require(not clashes, f"--command must not set {clashes}; the sweep chooses each run's game, seed and folder")
     env_ids = dict.fromkeys(env_id for name in args.env_ids for env_id in SUITES.get(name.lower(), [name]))
     seeds = range(args.start_seed, args.start_seed + args.num_seeds)
+    require(seeds.stop <= 2**32, f"seeds end at {2**32 - 1}; lower --start-seed or --num-seeds")
+    require(len(seeds) * len(env_ids) <= _MOST_RUNS, f"a sweep has at most {_MOST_RUNS:,} runs; lower --num-seeds")
     jobs = [Job(command, env_id, seed, args.out) for seed in seeds for env_id in env_ids]
     require(len({job.name for job in jobs}) == len(jobs), "--env-ids has two ids that would share a folder; drop one")
     return jobs
@@ -86,28 +92,47 @@ def visible_gpus() -> list[str]:
     return (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")[:count]
 
 
-def divide(workers: int, cores: list[int], usable: int, gpus: list[str]) -> list[Worker]:
-    """Give each worker cores of its own, and its share of the GPUs. `usable` is the cores' quota."""
+def _ranks(command: Sequence[str], gpus: int, cores: int) -> int:
+    """How many processes torchrun makes of a worker's `command`."""
+    match = re.search(r"--nproc[-_]per[-_]node[ =](\w+)", " ".join(command))
+    if match and match[1].isdecimal():
+        return max(1, int(match[1]))
+    return 1 if not match else gpus if gpus and match[1] != "cpu" else cores
+
+
+def divide(workers: int, cores: list[int], usable: int, gpus: list[str], command: Sequence[str] = ()) -> list[Worker]:
+    """Give each worker cores of its own, and its share of the GPUs. `usable` is the cores' quota.
+
+    The ranks of a `command` share its worker's cores. A number of threads that the user has exported stays.
+    """
     shares = []
     for i in range(workers):
         own_cores = cores[i * len(cores) // workers : (i + 1) * len(cores) // workers]
-        threads = str(max(1, min(len(own_cores), usable // workers)))
-        variables = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-        if gpus:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[i % len(gpus) :: workers])
+        own_gpus = gpus[i % len(gpus) :: workers] if gpus else []
+        threads = min(len(own_cores), usable // workers) // _ranks(command, len(own_gpus), len(cores))
+        names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+        variables = {} if any(map(os.environ.get, names)) else dict.fromkeys(names, str(max(1, threads)))
+        if own_gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
         shares.append((variables, own_cores))
     return shares
 
 
 def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
     """Run `jobs`, and return those that failed."""
-    waiting, idle, failed = deque(jobs), list(workers), []
+    alive = [job for job in jobs if job._is_running()]  # as when the sweep that started them was killed
+    waiting, idle, failed = deque(job for job in jobs if job not in alive), list(workers), []
+    for job in alive:
+        print(f"{job.name} is still running from an earlier start; waiting for it. Log: {job.log}", flush=True)
     running: dict[subprocess.Popen[bytes], tuple[Job, Worker]] = {}
     last_status = time.monotonic()
     with signals.deferred():
         try:
-            while (waiting or running) and not signals.received():
-                while waiting and idle:
+            while (waiting or running or alive) and not signals.received():
+                for job in [job for job in alive if not job._is_running()]:
+                    alive.remove(job)
+                    waiting.appendleft(job)  # its command finds it finished, or continues it
+                while waiting and len(idle) > len(alive):
                     job, worker = waiting.popleft(), idle.pop(0)
                     running[job.start(*worker)] = job, worker
                     print(f"started {job.name}; log: {job.log}", flush=True)
@@ -120,7 +145,8 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
                     else:
                         failed.append(job)
                     outcome = f"FAILED with exit code {process.returncode}:" if process.returncode else "finished"
-                    print(f"[{len(jobs) - len(waiting) - len(running)}/{len(jobs)}] {outcome} {job.name}", flush=True)
+                    ended = len(jobs) - len(waiting) - len(running) - len(alive)
+                    print(f"[{ended}/{len(jobs)}] {outcome} {job.name}", flush=True)
                 if time.monotonic() - last_status > STATUS_SECONDS:
                     last_status = time.monotonic()
                     for job, _ in running.values():
@@ -133,6 +159,8 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
             for process in running:
                 process.wait()
         if number := signals.received():
+            for job in alive:
+                print(f"{job.name} is left running, since this sweep did not start it.")
             print(f"{describe_failures(failed)}\n" * bool(failed) + "Stopped. The same command continues the sweep.")
             raise Stopped(number)
     return failed
@@ -163,7 +191,8 @@ def sweep(argv: Sequence[str] | None = None) -> None:
         wanted = min(args.workers or max(1, len(gpus)), len(left))
         if wanted > machine.cores():
             print(f"Using {machine.cores()} workers, one per core.")
-        failed = run_locally(left, divide(min(wanted, machine.cores()), machine.core_ids(), machine.cores(), gpus))
+        workers = divide(min(wanted, machine.cores()), machine.core_ids(), machine.cores(), gpus, left[0].base_command)
+        failed = run_locally(left, workers)
     if left and failed:
         raise RunError(describe_failures(failed))
     print(f"Report: python -m cleanrl_utils.report {shlex.quote(str(args.out))} --out reports")

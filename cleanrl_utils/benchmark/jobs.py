@@ -1,5 +1,6 @@
 """One run of a sweep: its command, folder and log."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -8,6 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from cleanrl_utils.storage import _layout
 from cleanrl_utils.system import files, signals
 
 STOPPED_CODES = frozenset(code for number in signals.STOP_SIGNALS for code in (128 + number, -number))
@@ -43,9 +45,12 @@ class Job:
 
     def is_done(self) -> bool:
         """Whether this very command has finished here. Any other is run, and the script extends or refuses."""
-        marker = self.log.with_suffix(".done")
-        finished = marker.exists() and (self.run_dir / "summary.json").exists()
+        marker, summary = self.log.with_suffix(".done"), self.run_dir / _layout.SUMMARY
+        finished = marker.exists() and summary.exists() and summary.stat().st_size > 0
         return finished and marker.read_text() == shlex.join(self.base_command)
+
+    def _is_running(self) -> bool:
+        return files._is_locked(self.log) or files._is_locked(self.run_dir / _layout.LOCK)
 
     def mark_done(self) -> None:
         self.log.with_suffix(".done").write_text(shlex.join(self.base_command))
@@ -59,6 +64,8 @@ class Job:
                 os.sched_setaffinity(0, cores)
 
         with self.log.open("a") as log:
+            with contextlib.suppress(OSError):
+                files._lock(log)  # the run inherits it, which shows that it is alive before it has claimed its folder
             print(f"$ {shlex.join(self.command)}", file=log, flush=True)
             return subprocess.Popen(
                 self.command,

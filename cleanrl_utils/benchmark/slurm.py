@@ -1,6 +1,7 @@
 """A sweep as a Slurm job array, through submitit."""
 
 import argparse
+import hashlib
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from typing import Any
 
 from cleanrl_utils.benchmark.jobs import STOPPED_CODES, Job
 from cleanrl_utils.errors import RunError, UsageError, require
+from cleanrl_utils.system import machine
 
 WARNING_SECONDS = 90  # how long before the time limit Slurm signals a job
 MAX_REQUEUES = 1000
@@ -64,7 +66,7 @@ def submit(jobs: list[Job], args: argparse.Namespace, cluster: str = "slurm") ->
         return []
 
     requeues: dict[str, Any] = {f"{cluster}_max_num_timeout": MAX_REQUEUES}
-    executor = submitit.AutoExecutor(args.out.absolute() / "logs" / "slurm", cluster=cluster, **requeues)
+    executor = submitit.AutoExecutor(_submitit_folder(args.out), cluster=cluster, **requeues)
     options = {
         "cpus_per_task": args.slurm_cpus,
         "gpus_per_node": args.slurm_gpus,
@@ -96,6 +98,16 @@ def submit(jobs: list[Job], args: argparse.Namespace, cluster: str = "slurm") ->
         for handle in handles:
             handle.wait()
     return [job for job in jobs if not job.is_done()]
+
+
+def _submitit_folder(out: Path) -> Path:
+    """submitit and sbatch both fill in `%j` and its kin, so a path with a percent sign cannot be given to them."""
+    folder = out.absolute() / "logs" / "slurm"
+    if "%" not in str(folder):
+        return folder
+    folder = machine._state_folder() / "slurm" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    print(f"Slurm cannot take a path with %, so its own logs go to {folder}.")
+    return folder
 
 
 def _id_file(job: Job) -> Path:

@@ -1,12 +1,14 @@
 """Atari: game ids, and two back ends that play the same game in the same way."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat
 
 import ale_py
 import gymnasium as gym
 import numpy as np
 
+from cleanrl_utils import video
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.envs.pool import PoolEnv, import_envpool
 
@@ -27,27 +29,87 @@ def make_game(env_id: str) -> gym.Env:
     )
 
 
-def has_fire(env: gym.Env) -> bool:
+def has_noop(env: gym.Env) -> bool:
+    """Whether a game can start with no-ops. Backgammon and a few others have no such action."""
     emulator: Any = env.unwrapped
-    return "FIRE" in emulator.get_action_meanings()
+    return emulator.get_action_meanings()[0] == "NOOP"
+
+
+def has_fire(env: gym.Env) -> bool:
+    """Whether a life can start with FIRE and the action after it."""
+    emulator: Any = env.unwrapped
+    return "FIRE" in emulator.get_action_meanings()[1:-1]
 
 
 @functools.cache
-def _inspect(name: str) -> tuple[bool, int, tuple[int, ...] | None]:
+def _inspect(name: str) -> tuple[bool, int, bool]:
+    """Whether the game has FIRE, its number of actions, and whether it has no-ops and the usual screen."""
     with make_game(name) as env:
         actions: Any = env.action_space
-        found = has_fire(env), int(actions.n), env.observation_space.shape
+        found = has_fire(env), int(actions.n), has_noop(env) and env.observation_space.shape == (210, 160, 3)
     return found
 
 
 def envpool_plays(env_id: str) -> bool:
     """EnvPool crops screens taller than 210 lines, and lacks a few games or gives them other actions."""
     name = atari_game(env_id).name
-    _, actions, screen = _inspect(name)
+    _, actions, is_usual = _inspect(name)
     envpool = import_envpool()
-    if screen != (210, 160, 3) or f"{name}-v5" not in envpool.list_all_envs():
+    if not is_usual or f"{name}-v5" not in envpool.list_all_envs():
         return False
     return envpool.make_spec(f"{name}-v5").gymnasium_action_space.n == actions
+
+
+def vectorize(
+    thunks: Sequence[Callable[[], gym.Env]], env_id: str, seeds: list[int], backend: str, video_name: str | None = None
+) -> gym.vector.VectorEnv:
+    """The games that `thunks` make. EnvPool stands in for them only where it would play just as they do."""
+    if backend == "envpool":
+        if not envpool_plays(env_id):
+            print(f"EnvPool crops or lacks {env_id}, so it runs on the gymnasium back end.")
+        elif edit := _edit(thunks[0], env_id) or _edit(thunks[-1], env_id):
+            print(f"EnvPool cannot follow make_env ({edit}), so the games run on the slower gymnasium back end.")
+        else:
+            envs = AtariPool(env_id, seeds, NOOP_MAX, MAX_STEPS)
+            return video.RecordFirstEnv(envs, video_name) if video_name else envs
+    return gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+
+
+def _edit(thunk: Callable[[], gym.Env], env_id: str) -> str:
+    """The first way in which a game is not what `AtariPool` imitates, in words; or nothing."""
+    from stable_baselines3.common import atari_wrappers as wrappers
+
+    game = atari_game(env_id)
+    imitated: list[tuple[Any, dict[str, Any]]] = [
+        (ReportGames, {}),
+        (gym.wrappers.FrameStackObservation, {"stack_size": 4, "padding_type": "reset"}),
+        (gym.wrappers.ReshapeObservation, {"shape": (84, 84)}),
+        (wrappers.WarpFrame, {"width": 84, "height": 84}),
+        (wrappers.ClipRewardEnv, {}),
+        *[(wrappers.FireResetEnv, {})] * _inspect(game.name)[0],
+        (wrappers.EpisodicLifeEnv, {}),
+        (gym.wrappers.RecordEpisodeStatistics, {}),
+        (gym.wrappers.TimeLimit, {"_max_episode_steps": MAX_STEPS}),
+        (wrappers.MaxAndSkipEnv, {"_skip": FRAME_SKIP}),
+        (wrappers.NoopResetEnv, {"noop_max": NOOP_MAX, "override_num_noops": None}),
+        (ale_py.AtariEnv, {}),
+    ]
+    passive = (video.RecordVideo, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+    with thunk() as env:
+        layer: Any = env
+        for kind, options in imitated:
+            while type(layer) in passive:
+                layer = layer.env
+            if type(layer) is not kind:
+                return f"{type(layer).__name__} where {kind.__name__} would be"
+            changed = [name for name, value in options.items() if getattr(layer, name) != value]
+            changed += sorted(vars(layer).keys() & {"step", "reset", "observation", "reward"})
+            if changed:
+                return f"{kind.__name__} has another {changed[0].lstrip('_')}"
+            layer = getattr(layer, "env", layer)
+    usual = {"frameskip": 1, "repeat_action_probability": game.sticky_actions, "render_mode": None}
+    usual, given = gym.spec(f"ALE/{game.name}-v5").kwargs | usual, layer.spec.kwargs | {"render_mode": None}
+    return next((f"the game has another {name}" for name in given if given[name] != usual.get(name)), "")
 
 
 class ReportGames(gym.Wrapper):
@@ -84,7 +146,7 @@ class ReportGames(gym.Wrapper):
 
 
 class AtariPool(PoolEnv):
-    """The preprocessing of `dqn_atari.make_env`, on EnvPool's threads.
+    """The standard preprocessing, on EnvPool's threads.
 
     EnvPool skips, resizes and greys the frames. Lives, FIRE and stacking are done here, because its own
     versions differ from the wrappers that published scores use.
@@ -116,32 +178,31 @@ class AtariPool(PoolEnv):
         return self.stacks, {"lives": self.lives.copy()}
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        frames, rewards, ended, cut, info = self.pool.step(self._checked(actions))
-        self.stacks = np.concatenate([self.stacks[:, 1:], frames], axis=1)
+        state = self._advance(self._checked(actions), self._everyone)
+        rewards, lives, game_over = state["reward"], state["info:lives"], state["info:terminated"].astype(bool)
+        self.stacks = np.concatenate([self.stacks[:, 1:], state["obs"]], axis=1)
         self.returns += rewards
         self.lengths += 1
-        game_over = info["terminated"].astype(bool)
-        lost_life = (info["lives"] > 0) & (info["lives"] < self.lives)  # some games play on with 0 lives
-        self.lives[:] = info["lives"]
-        terminations, truncations = game_over | lost_life, cut & ~game_over
+        lost_life = (lives > 0) & (lives < self.lives)  # some games play on with 0 lives
+        self.lives[:] = lives
+        terminations, truncations = game_over | lost_life, state["trunc"] & ~game_over
 
         infos: dict[str, Any] = {}
         done = terminations | truncations
-        if done.any():
+        if len(ids := done.nonzero()[0]):
             infos = {"final_obs": self.stacks.copy(), "_final_obs": done}
-            self._finish_episodes(np.flatnonzero(ended | cut), infos)
+            self._finish_episodes(state["done"].nonzero()[0], infos)
             # EnvPool takes this no-op as the reset of a finished game, and plays it in one that goes on.
-            self._begin_life(np.flatnonzero(done), (0, *self.fire_actions), infos)
+            self._begin_life(ids, (0, *self.fire_actions), infos)
         infos["lives"] = self.lives.copy()
         return self.stacks, np.sign(rewards), terminations, truncations, infos
 
     def _begin_life(self, ids: np.ndarray, actions: tuple[int, ...], infos: dict[str, Any]) -> None:
         for action in actions:
-            frames, rewards, ended, cut, info = self.pool.step(np.full(len(ids), action), ids)
-            self.stacks[ids], self.lives[ids] = frames, info["lives"]
-            self.returns[ids] += rewards
-            over = ended | cut
-            if over.any():
+            state = self._advance(np.full(len(ids), action), ids)
+            self.stacks[ids], self.lives[ids] = state["obs"], state["info:lives"]
+            self.returns[ids] += state["reward"]
+            if (over := state["done"]).any():
                 self._finish_episodes(ids[over], infos)
                 self._begin_life(ids[over], (0, *self.fire_actions), infos)
                 ids = ids[~over]

@@ -3,7 +3,6 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from cleanrl_utils.errors import UsageError
@@ -28,6 +27,15 @@ PROCGEN_MODES = {
 }
 """Each game's modes beyond easy and hard."""
 
+# Each form of an Atari id, in lower case: how it is spelled, and its chance of a sticky action.
+_FORMS = {
+    "*": ("*", 0.0),
+    "*noframeskip-v4": ("*NoFrameskip-v4", 0.0),
+    "*noframeskip-v0": ("*NoFrameskip-v0", 0.25),
+    "ale/*-v5": ("ALE/*-v5", 0.25),
+}
+_EITHER_FORM = "*NoFrameskip-v4 for no sticky actions, or ALE/*-v5 for sticky actions (0.25)"
+
 
 class AtariGame(NamedTuple):
     rom: str  # as in space_invaders
@@ -47,15 +55,16 @@ def _atari_roms() -> dict[str, str]:
     return {rom.replace("_", ""): rom for rom in roms}
 
 
-def _nearest(name: str, names: Iterable[str], otherwise: str) -> str:
-    by_lower_case = {known.lower(): known for known in names}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    return f"did you mean {by_lower_case[close[0]]}?" if close else otherwise
+def _nearest(name: str, advice: dict[str, str], otherwise: str) -> str:
+    """`advice` gives, for each known name in lower case, what to type for it."""
+    close = difflib.get_close_matches(name, advice, n=1)
+    return f"did you mean {advice[close[0]]}?" if close else otherwise
 
 
 def _split_atari(env_id: str) -> tuple[str, str]:
     """The game without underscores, and the form of the id with * in its place; both in lower case."""
-    match = re.fullmatch(r"(ale/)?(.*?)((?:noframeskip|deterministic)?(?:-v\d+)?)", env_id.lower(), re.DOTALL)
+    name = env_id.lower().removeprefix("ale_py:")  # the module that Gymnasium would import
+    match = re.fullmatch(r"(ale/)?(.*?)((?:noframeskip|deterministic)?(?:-v\d+)?)", name, re.DOTALL)
     assert match
     return match[2].replace("_", ""), f"{match[1] or ''}*{match[3]}"
 
@@ -70,16 +79,16 @@ def atari_game(env_id: str) -> AtariGame:
     if key not in roms:
         if _procgen_name(env_id) in PROCGEN_MODES:
             raise UsageError(f"--env-id {env_id} is a Procgen game; use ppo_procgen.py")
-        hint = _nearest(key, (AtariGame(rom, 0).name for rom in roms.values()), "try one such as Breakout or Pong")
+        # A hint mends the game's name and keeps the rules. Where the id leaves those in doubt, it offers both.
+        spelled = _FORMS[form][0] if form in _FORMS and not re.search(r"\W|v\d", key) else _EITHER_FORM
+        advice = {known: spelled.replace("*", AtariGame(rom, 0).name) for known, rom in roms.items()}
+        hint = _nearest(key, advice, "try one such as Breakout or Pong")
         raise UsageError(f"--env-id {env_id!r} is not an Atari game; {hint}")
-    sticky = {"*": 0.0, "*noframeskip-v4": 0.0, "*noframeskip-v0": 0.25, "ale/*-v5": 0.25}
-    if form not in sticky:
-        name = AtariGame(roms[key], 0).name
+    if form not in _FORMS:
         raise UsageError(
-            f"--env-id {env_id} is ambiguous: use {name}NoFrameskip-v4 for no sticky actions, "
-            f"or ALE/{name}-v5 for sticky actions (0.25)"
+            f"--env-id {env_id} is ambiguous: use {_EITHER_FORM.replace('*', AtariGame(roms[key], 0).name)}"
         )
-    return AtariGame(roms[key], sticky[form])
+    return AtariGame(roms[key], _FORMS[form][1])
 
 
 def procgen_game(env_id: str) -> str:
@@ -88,10 +97,9 @@ def procgen_game(env_id: str) -> str:
         return name
     if _split_atari(env_id)[0] in _atari_roms():
         raise UsageError(f"--env-id {env_id} is an Atari game; use dqn_atari.py")
-    hint = _nearest(name, PROCGEN_MODES, f"the games are {', '.join(PROCGEN_MODES)}")
+    advice = {game: game for game in PROCGEN_MODES}
+    for game in PROCGEN_MODES:  # EnvPool's ids, such as CoinrunHard-v0, hold the mode too
+        modes = ("easy", "hard", "extreme", "memory", "exploration")
+        advice |= {game + mode: f"{game} with --distribution-mode {mode}" for mode in modes}
+    hint = _nearest(re.sub(r"procgen|-v\d+$|[\W_]", "", name), advice, f"the games are {', '.join(PROCGEN_MODES)}")
     raise UsageError(f"--env-id {env_id!r} is not a Procgen game; {hint}")
-
-
-def game_name(algorithm: str, env_id: str) -> str:
-    """One name for all the ids of a game."""
-    return atari_game(env_id).rom if algorithm == "dqn" else procgen_game(env_id)

@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -58,6 +58,7 @@ class PoolEnv(VectorEnv):
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.render_mode = "rgb_array"
         self.num_actions = int(self.pool.action_space.n)
+        self._valid_actions = frozenset(range(self.num_actions))
         self.single_action_space = gym.spaces.Discrete(self.num_actions)
         self.single_observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
@@ -65,6 +66,18 @@ class PoolEnv(VectorEnv):
         self.returns = np.zeros(self.num_envs)
         self.lengths = np.zeros(self.num_envs, np.int64)
         self.started = False
+        self._everyone = np.arange(self.num_envs, dtype=np.int32)
+        self._keys = self.pool._state_keys
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Emulators cannot be copied, and a network that holds its `envs` has no need of that."""
+        return self
+
+    def _advance(self, actions: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Step the games `ids`. This goes beneath EnvPool's own `step`, whose conversions take longer than ours."""
+        ids = ids.astype(np.int32, copy=False)
+        self.pool._send([ids, ids, actions.astype(np.int32)])
+        return dict(zip(self._keys, self.pool._recv(), strict=True))
 
     def _reset_pool(self) -> tuple[np.ndarray, dict[str, Any]]:
         self.started = True
@@ -77,18 +90,19 @@ class PoolEnv(VectorEnv):
             raise gym.error.ResetNeeded("call reset before step")
         actions = np.asarray(actions)
         well_formed = actions.shape == (self.num_envs,) and actions.dtype.kind in "iu"
-        if not well_formed or actions.min() < 0 or actions.max() >= self.num_actions:
+        if not well_formed or not self._valid_actions.issuperset(actions.tolist()):
             raise ValueError(f"expected {self.num_envs} whole numbers from 0 to {self.num_actions - 1}, got {actions}")
         return actions
 
     def _finish_episodes(self, ids: np.ndarray, infos: dict[str, Any]) -> None:
-        ids = ids[self.lengths[ids] > 0]  # a game that the agent never played is not an episode
-        if len(ids):
-            empty = {"r": np.zeros_like(self.returns), "l": np.zeros_like(self.lengths)}
-            episode = infos.setdefault("episode", empty)
-            episode["r"][ids], episode["l"][ids] = self.returns[ids], self.lengths[ids]
-            infos.setdefault("_episode", np.zeros(self.num_envs, bool))[ids] = True
-            self.returns[ids], self.lengths[ids] = 0, 0
+        for i in ids.tolist():
+            if self.lengths[i]:  # a game that the agent never played is not an episode
+                if "episode" not in infos:
+                    infos["episode"] = {"r": np.zeros(self.num_envs), "l": np.zeros(self.num_envs, np.int64)}
+                    infos["_episode"] = np.zeros(self.num_envs, bool)
+                infos["episode"]["r"][i], infos["episode"]["l"][i] = self.returns[i], self.lengths[i]
+                infos["_episode"][i] = True
+                self.returns[i], self.lengths[i] = 0, 0
 
     def render(self) -> tuple[np.ndarray, ...]:
         """The first game's screen, in colour."""

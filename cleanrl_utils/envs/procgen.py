@@ -63,15 +63,14 @@ class ProcgenPool(PoolEnv):
         return obs, {"level_seed": info["level_seed"]}
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        obs, rewards, ended, cut, info = self.pool.step(self._checked(actions))
+        state = self._advance(self._checked(actions), self._everyone)
+        obs, rewards, done = state["obs"], state["reward"], state["done"]
         self.returns += rewards
         self.lengths += 1
-        done = ended | cut
-        infos = {"level_seed": info["level_seed"]}
-        if done.any():
-            ids = np.flatnonzero(done)
+        infos = {"level_seed": state["info:level_seed"]}
+        if len(ids := done.nonzero()[0]):
             self._finish_episodes(ids, infos)
             # EnvPool spends a finished game's next step on resetting it. Take that step now, for those alone.
-            obs[ids], _, _, _, info = self.pool.step(np.zeros_like(ids), ids)
-            infos["level_seed"][ids] = info["level_seed"]
-        return obs, rewards, done, np.zeros_like(done), infos
+            state = self._advance(np.zeros(len(ids)), ids)
+            obs[ids], infos["level_seed"][ids] = state["obs"], state["info:level_seed"]
+        return obs, rewards, done, np.zeros(self.num_envs, bool), infos

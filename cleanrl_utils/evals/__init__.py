@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from cleanrl_utils import seeding
+
 
 @dataclass
 class Evaluation:
@@ -51,10 +53,22 @@ class Evaluation:
 
 @contextmanager
 def playing(network: nn.Module) -> Iterator[torch.device]:
-    """Put `network` in evaluation mode for a while, and give its device."""
-    was_training = network.training
-    try:
-        with torch.no_grad():
-            yield next(network.eval().parameters()).device
-    finally:
-        network.train(was_training)
+    """Put `network` in evaluation mode for a while, and give its device.
+
+    Afterwards its modes, attributes and buffers are what they were, and so are the global random streams.
+    """
+    device = next(network.parameters()).device
+    holders = [holder for module in network.modules() for holder in (vars(module), module._buffers)]
+    contents, random_states = [dict(holder) for holder in holders], seeding.get_states(device)
+    buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
+    with torch.no_grad():
+        try:
+            network.eval()
+            yield device
+        finally:
+            for holder, content in zip(holders, contents, strict=True):
+                holder.clear()
+                holder.update(content)
+            for buffer, values in buffers:
+                buffer.data.copy_(values)
+            seeding.set_states(random_states, device)

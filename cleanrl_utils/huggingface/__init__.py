@@ -3,35 +3,37 @@
 python -m cleanrl_utils.huggingface RUN_DIR
 """
 
+import hashlib
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_download
-from huggingface_hub.errors import HFValidationError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_download, scan_cache_dir
+from huggingface_hub.errors import CacheNotFound, HFValidationError, OfflineModeIsEnabled
+from huggingface_hub.utils import httpx, validate_repo_id
 
 from cleanrl_utils import cli, config, video
 from cleanrl_utils.errors import RunError, UsageError, require
 from cleanrl_utils.huggingface import model_card
-from cleanrl_utils.run import tracking
-from cleanrl_utils.storage import models
-from cleanrl_utils.system import files
+from cleanrl_utils.storage import _layout, _records, _sources, models
+from cleanrl_utils.system._console import first_line
 
 T = TypeVar("T")
 RETRY_SECONDS = (1, 3, 9, 27)
-HUB_ERRORS = (httpx2.HTTPError, OSError, ValueError)
+HUB_ERRORS = (httpx.HTTPError, OSError, ValueError)
 
 
 def _is_passing(error: Exception) -> bool:
     status = getattr(getattr(error, "response", None), "status_code", None)
-    return status in (408, 429, 500, 502, 503, 504) or isinstance(error, httpx2.TransportError)
+    is_network = isinstance(
+        error, httpx.TransportError | ConnectionError | TimeoutError
+    )  # Xet raises the built-in ones
+    return status in (408, 429, 500, 502, 503, 504) or (is_network and not isinstance(error, OfflineModeIsEnabled))
 
 
 def _retrying(request: Callable[[], T], waits: Sequence[float] | None = None) -> T:
@@ -41,13 +43,9 @@ def _retrying(request: Callable[[], T], waits: Sequence[float] | None = None) ->
         except HUB_ERRORS as error:
             if not _is_passing(error):
                 raise
-            print(f"The Hub did not answer ({_cause(error)}); trying again in {wait} s.", file=sys.stderr)
+            print(f"The Hub did not answer ({first_line(error)}); trying again in {wait} s.", file=sys.stderr)
             time.sleep(wait)
     return request()
-
-
-def _cause(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def _require_valid(repo_id: str) -> None:
@@ -58,10 +56,20 @@ def _require_valid(repo_id: str) -> None:
 
 
 def default_repo_id(entity: str, env_id: str, exp_name: str, seed: int) -> str:
-    """The slash in ALE/Pong-v5, and whatever else the Hub refuses in a name, becomes a dash."""
+    """The slash in ALE/Pong-v5, and whatever else the Hub refuses in a name, becomes a dash.
+
+    An experiment whose name does not come through whole also gets a digest of it, so that no two share a repository.
+    """
+    return _repo_ids(entity, env_id, exp_name, seed)[0]
+
+
+def _repo_ids(entity: str, env_id: str, exp_name: str, seed: int) -> list[str]:
+    """The default id and, if it has a digest, the one without, under which earlier releases uploaded."""
     stem = re.sub(r"\.{2,}|[^A-Za-z0-9_.]+", "-", f"{env_id}-{exp_name}")
-    name = re.sub("-+", "-", f"{stem[:80]}-seed{seed}").lstrip("-.")
-    return f"{entity}/{name}" if entity else name
+    names = [f"{stem[:80]}-seed{seed}"]
+    if len(stem) > 80 or not re.fullmatch(r"[A-Za-z0-9_.]+(-[A-Za-z0-9_.]+)*", exp_name) or ".." in exp_name:
+        names.insert(0, f"{stem[:70]}-{hashlib.sha256(exp_name.encode(errors='replace')).hexdigest()[:8]}-seed{seed}")
+    return [f"{entity}/" * bool(entity) + re.sub("-+", "-", name).lstrip("-.") for name in names]
 
 
 def check_access(entity: str) -> None:
@@ -71,7 +79,7 @@ def check_access(entity: str) -> None:
         user = _retrying(HfApi().whoami, RETRY_SECONDS[:2])
     except HUB_ERRORS as error:
         raise UsageError(
-            f"--upload-model: the Hub did not accept the token ({_cause(error)}).\nRun `hf auth login`. Without a "
+            f"--upload-model: the Hub did not accept the token ({first_line(error)}).\nRun `hf auth login`. Without a "
             "network, use --save-model and upload later with `python -m cleanrl_utils.huggingface RUN_DIR`."
         ) from None
     role = user.get("auth", {}).get("accessToken", {}).get("role")
@@ -99,25 +107,25 @@ def push_to_hub(
     _require_valid(repo_id)
     require(len(episodic_returns), "there are no evaluation returns to put on the card")
     model = models.read(models.path_in(folder, args.exp_name))
-    script = Path(sys.argv[0])
-    if (folder / "config.json").exists():
-        script = folder / Path(config.read(folder)["script"]).name
-    has_script = script.suffix == ".py" and script.is_file()
+    saved = _records.read_config(folder) if (folder / _layout.CONFIG).exists() else {}
+    script = folder / Path(saved["script"]).name if saved else Path(sys.argv[0])
+    sources = _sources.collect(script) if script.suffix == ".py" and script.is_file() else {}
     recorded = video.newest(Path(video_folder_path)) if video_folder_path else None
-    allowed = [model.path, folder / "config.json", *folder.glob(tracking.EVENTS), *[script] * has_script]
-    paths = {path.name: path for path in allowed} | {"replay.mp4": recorded or folder / "replay.mp4"}
-    uploads: dict[str, Any] = {name: path for name, path in paths.items() if path.is_file()}
+    paths = {path.name: path for path in (model.path, folder / _layout.CONFIG, *_layout.event_files(folder))}
+    if recorded or "written" not in saved or _layout.REPLAY in saved["written"]["outputs"]:  # not the user's own
+        paths[_layout.REPLAY] = recorded or folder / _layout.REPLAY
+    uploads: dict[str, Any] = {name: path for name, path in paths.items() if path.is_file()} | sources
 
     api = HfApi()
     repo = _retrying(lambda: api.create_repo(repo_id, private=private, exist_ok=True))
     if revision != "main" and not create_pr:
         _retrying(lambda: api.create_branch(repo.repo_id, branch=revision, exist_ok=True))
-    returns, script_name = [float(score) for score in episodic_returns], script.name if has_script else None
-    card = model_card.write(flags, returns, repo.repo_id, algo_name, script_name, "replay.mp4" in uploads)
+    returns, (script_name, *modules) = [float(score) for score in episodic_returns], sources or [""]
+    card = model_card.write(flags, returns, repo.repo_id, algo_name, script_name, _layout.REPLAY in uploads, modules)
     uploads["README.md"] = card.encode()
 
     def commit() -> None:
-        replaced = (tracking.EVENTS, "replay.mp4", f"*{models.SUFFIX}")  # they would describe an earlier upload
+        replaced = (_layout.EVENTS, _layout.REPLAY, f"*{models.SUFFIX}")  # they would describe an earlier upload
         present = set(api.list_repo_files(repo.repo_id, revision=revision)) - uploads.keys()
         stale = [CommitOperationDelete(name) for name in present if any(fnmatch(name, kind) for kind in replaced)]
         operations: list[Any] = [*stale, *(CommitOperationAdd(name, content) for name, content in uploads.items())]
@@ -130,10 +138,10 @@ def push_to_hub(
 
 def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = None, private: bool = False) -> str:
     """Upload a finished run from what its folder holds. A failure names the command that tries again."""
-    saved = config.read(folder)
+    saved, summary = _records.read_config(folder), _records.read_summary(folder)
     args = SimpleNamespace(**saved["args"])
-    require((folder / "summary.json").exists(), f"{folder} has not finished; continue it with --resume")
-    evaluation = files.read_json(folder / "summary.json").get("evaluation")
+    require(summary, f"{folder} has not finished; continue it with --resume")
+    evaluation = (summary or {}).get("evaluation")
     require(
         evaluation is not None and models.path_in(folder, args.exp_name).exists(),
         f"{folder} has no evaluated model; run its script with --resume and --save-model first",
@@ -147,32 +155,54 @@ def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = No
         raise
     except HUB_ERRORS as error:
         retry = config.command_line(["python", "-m", "cleanrl_utils.huggingface", str(folder)], again)
-        raise RunError(f"the upload failed ({_cause(error)}), and the run is whole. Try again with\n{retry}") from None
+        raise RunError(
+            f"the upload failed ({first_line(error)}), and the run is whole. Try again with\n{retry}"
+        ) from None
 
 
 def download(repo_id: str, exp_name: str | None) -> tuple[Path, Path | None]:
-    """Fetch a repository's model file and its `config.json`, if it has one. Nothing else is downloaded."""
+    """Fetch a repository's model file and its `config.json`, if it has one. Nothing else is downloaded.
+
+    Where the Hub cannot be reached, the files of the last download serve.
+    """
     _require_valid(repo_id)
-    try:
-        names = _retrying(lambda: HfApi().list_repo_files(repo_id), RETRY_SECONDS[:2])
+
+    def pick(names: Collection[str], fetch: Callable[[str], str | Path]) -> tuple[Path, Path | None]:
         found = [name for name in names if name.endswith(models.SUFFIX)]
         found = [name for name in found if name == f"{exp_name}{models.SUFFIX}"] or found
         require(len(found) == 1, f"{repo_id} holds {len(found)} {models.SUFFIX} files; --exp-name must pick one")
-        model = Path(hf_hub_download(repo_id, found[0]))
-        return model, Path(hf_hub_download(repo_id, "config.json")) if "config.json" in names else None
+        return Path(fetch(found[0])), Path(fetch(_layout.CONFIG)) if _layout.CONFIG in names else None
+
+    try:
+        names = _retrying(lambda: HfApi().list_repo_files(repo_id), RETRY_SECONDS[:2])
+        return pick(names, lambda name: hf_hub_download(repo_id, name))
     except UsageError:
         raise
     except HUB_ERRORS as error:
-        raise UsageError(f"cannot download {repo_id} ({_cause(error)}); check the name, or `hf auth login`") from None
+        is_offline = isinstance(error, OfflineModeIsEnabled)
+        if (is_offline or _is_passing(error)) and (cached := _cached(repo_id)):
+            print(f"The Hub is out of reach, so this is the copy of {repo_id} in its cache.")
+            return pick(cached, cached.__getitem__)
+        remedy = "unset HF_HUB_OFFLINE" if is_offline else "check the name, or `hf auth login`"
+        raise UsageError(f"cannot download {repo_id} ({first_line(error)}); {remedy}") from None
+
+
+def _cached(repo_id: str) -> dict[str, Path]:
+    try:
+        repos = [repo for repo in scan_cache_dir().repos if (repo.repo_type, repo.repo_id) == ("model", repo_id)]
+    except CacheNotFound:
+        return {}
+    latest = [revision for repo in repos for revision in repo.revisions if "main" in revision.refs]
+    return {file.file_name: file.file_path for revision in latest for file in revision.files}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(prog="python -m cleanrl_utils.huggingface", description=__doc__.splitlines()[0])
-    parser.add_argument("run_dir", type=Path, help="a finished run that saved its model")
+    parser.add_argument("run_dir", type=cli._path, help="a finished run that saved its model")
     parser.add_argument("--hf-entity", help="the user or organisation (default: the run's, else the one logged in)")
     parser.add_argument("--hf-repository", help="the whole repository id, in place of the default name")
     parser.add_argument("--private", action="store_true", help="create the repository as a private one")
     args = parser.parse(argv)
-    config.read(args.run_dir)
+    _records.read_config(args.run_dir)
     check_access(args.hf_entity or "")
     print(f"Uploaded: {upload_run(args.run_dir, args.hf_entity, args.hf_repository, args.private)}")

@@ -1,17 +1,25 @@
 """The README.md of a Hub repository."""
 
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from huggingface_hub import EvalResult, ModelCardData
 
 from cleanrl_utils import config
+from cleanrl_utils.storage import models
 from cleanrl_utils.system import markdown
 
 
 def write(
-    flags: dict[str, Any], returns: list[float], repo_id: str, algo_name: str, script: str | None, has_video: bool
+    flags: dict[str, Any],
+    returns: list[float],
+    repo_id: str,
+    algo_name: str,
+    script: str | None,
+    has_video: bool,
+    modules: Sequence[str] = (),
 ) -> str:
     env_id = str(flags["env_id"])
     result = f"{np.mean(returns):.2f} +/- {np.std(returns):.2f}"
@@ -27,7 +35,12 @@ def write(
         ],
     )
     playing = {"hf_repository": repo_id} | {name: flags.get(name) for name in ("env_id", "seed", "eval_epsilon")}
-    play = config.command_line(["python", "-m", "cleanrl_utils.enjoy"], playing | {"eval_episodes": len(returns)})
+    playing["eval_episodes"] = len(returns)
+    download = shlex.join(["hf", "download", repo_id, script or "", *modules, "--local-dir", "downloaded"])
+    is_own = script and script.removesuffix(".py") not in models.SCRIPTS.values()
+    play = config.command_line(
+        ["python", "-m", "cleanrl_utils.enjoy"], playing | {"script": f"downloaded/{script}" if is_own else None}
+    )
     learning = config.learning_flags(flags)
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
@@ -36,16 +49,19 @@ def write(
     ]
     if has_video:
         sections.append(f'<video controls src="https://huggingface.co/{repo_id}/resolve/main/replay.mp4"></video>')
-    sections += ["## Play", "With onefile-rl installed; this reads weights only:", markdown.code_block(play)]
+    if is_own:
+        how = "With onefile-rl installed. This runs the code in this repository, so read it before the second command:"
+        sections += ["## Play", how, markdown.code_block(f"{download}\n{play}")]
+    else:
+        sections += ["## Play", "With onefile-rl installed; this reads weights only:", markdown.code_block(play)]
     if script:
-        download = shlex.join(["hf", "download", repo_id, script, "--local-dir", "downloaded"])
         train = config.command_line(
             ["python", f"downloaded/{script}"], learning | {"precision": flags.get("precision"), "save_model": True}
         )
         sections += [
             "## Reproduce",
-            "This runs the script in this repository, so read it first. If its network or games were edited, "
-            "give it to the command above too, with `--script`.",
+            "This runs the script in this repository, so read it first."
+            + " If its network or games were edited, give it to the command above too, with `--script`." * (not is_own),
             markdown.code_block(f"{download}\n{train}"),
         ]
     sections += ["## Hyperparameters", markdown.table(["Flag", "Value"], learning.items())]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from cleanrl_utils import cli, scores
+from cleanrl_utils import cli
 from cleanrl_utils.errors import require
 from cleanrl_utils.report import figures, study, tables
 from cleanrl_utils.report.tables import Row
@@ -25,10 +25,10 @@ def caveats(experiments: list[study.Experiment], rows: list[Row], score: str) ->
         for game, runs in experiment.games.items():
             if absent := sorted(seeds - {run.flags["seed"] for run in runs}):
                 lines.append(f"Uneven: {experiment.name} has no finished {game} run for seeds {absent}")
-    for algorithm in scores.SOURCES:
-        rivals = [experiment for experiment in experiments if experiment.runs[0].algorithm == algorithm]
+    for suite in dict.fromkeys(experiment.runs[0].suite for experiment in experiments):
+        rivals = [experiment for experiment in experiments if experiment.runs[0].suite == suite]
         if len({(tuple(rival.games), tuple(rival.runs[0].protocol.values())) for rival in rivals}) > 1:
-            lines.append(f"Not comparable: the {algorithm.upper()} experiments differ in their games or protocols")
+            lines.append(f"Not comparable: the {suite.name} experiments differ in their games or protocols")
     return lines
 
 
@@ -43,7 +43,7 @@ def write_results(
     if aggregates := tables.aggregate_rows(rows, names):
         tables.write_csv(out / "aggregates.csv", aggregates)
         figures.aggregates(aggregates, names, out / "aggregates")
-        sources = "; ".join(dict.fromkeys(scores.SOURCES[e.runs[0].algorithm] for e in experiments))
+        sources = "; ".join(filter(None, dict.fromkeys(e.runs[0].suite.scale for e in experiments)))
         sections += [
             "## Aggregates",
             f"Of the {score.replace('_', '-')} scores: {sources}. In brackets, the 95% stratified bootstrap interval, "
@@ -75,8 +75,8 @@ def write_results(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(prog="python -m cleanrl_utils.report", description=__doc__)
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, help="run folders, or folders that hold them")
-    add("--out", type=Path, default=Path("reports"), help="where to write (default: reports)")
+    add("folders", nargs="+", type=cli._path, help="run folders, or folders that hold them")
+    add("--out", type=cli._path, default=Path("reports"), help="where to write (default: reports)")
     add("--score", choices=["training", "evaluation", "held-out"], default="training", help="the score to aggregate")
     add("--last-steps", type=float, help="the steps that a training score covers (default: the last tenth)")
     args = parser.parse(argv)

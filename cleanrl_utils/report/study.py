@@ -1,6 +1,5 @@
 """Reading run folders, and grouping them into experiments."""
 
-import csv
 import json
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,8 +10,9 @@ import numpy as np
 
 from cleanrl_utils import config, scores
 from cleanrl_utils.benchmark import MANIFEST
-from cleanrl_utils.envs.ids import atari_game, game_name
+from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.storage import _episodes, _layout, _records
 from cleanrl_utils.system import files
 
 PROTOCOL_FLAGS = ("total_timesteps", "distribution_mode", "num_levels")
@@ -29,22 +29,26 @@ class Result:
     steps: np.ndarray  # these three have a value per training episode
     returns: np.ndarray
     seconds: np.ndarray
+    free_flags: tuple[str, ...] = ()
+
+    @property
+    def suite(self) -> _suites.Suite:
+        return _suites.identify(self.flags["env_id"])[0]
 
     @property
     def game(self) -> str:
-        return game_name(self.algorithm, self.flags["env_id"])
+        return _suites.identify(self.flags["env_id"])[1]
 
     @property
     def protocol(self) -> dict[str, Any]:
         """What makes scores comparable."""
-        sticky = {"sticky_actions": atari_game(self.flags["env_id"]).sticky_actions} if self.algorithm == "dqn" else {}
-        return {name: self.flags[name] for name in PROTOCOL_FLAGS if name in self.flags} | sticky
+        rules = _suites.rules(self.flags["env_id"])
+        return {name: self.flags[name] for name in PROTOCOL_FLAGS if name in self.flags} | rules
 
     @property
     def method(self) -> dict[str, Any]:
         """The flags that make it one experiment and not another."""
-        apart = ("env_id", "seed", *PROTOCOL_FLAGS)
-        return {name: value for name, value in config.learning_flags(self.flags).items() if name not in apart}
+        return config.learning_flags(self.flags, ("env_id", "seed", *PROTOCOL_FLAGS, *self.free_flags))
 
     def training_score(self, last_steps: int | None) -> float | None:
         """The mean return of the episodes that ended in the last steps; by default, the last tenth."""
@@ -57,7 +61,7 @@ class Result:
         return (evaluation.get("held_out", {}) if held_out else evaluation).get("mean_return")
 
     def normalize(self, score: float) -> float | None:
-        return scores.normalize(score, self.algorithm, self.flags["env_id"], self.flags.get("distribution_mode", ""))
+        return scores.normalized(score, self.flags["env_id"], self.flags.get("distribution_mode", ""))
 
 
 @dataclass
@@ -79,29 +83,31 @@ def load(folders: list[Path]) -> tuple[list[Experiment], list[str]]:
         return list({path.resolve(): path.parent for top in folders for path in sorted(top.rglob(name))}.values())
 
     results, problems = [], []
-    for folder in find("config.json"):
+    named = {folder.resolve() for folder in folders}
+    for folder in find(_layout.CONFIG):
+        is_outdated = folder.parent.name == _layout.EARLIER and (folder.parent.parent / _layout.CONFIG).exists()
         try:
-            if (folder / "summary.json").exists():
-                results.append(_read(folder))
-            elif (folder / "episodes.csv").exists():
-                problems.append(f"Unfinished: {folder}")
+            if is_outdated and folder.resolve() not in named:
+                continue
+            if summary := _records.read_summary(folder):
+                results.append(_read(folder, summary))
+            elif (folder / _layout.EPISODES).exists():
+                kept = [str(path.parent) for path in sorted(folder.glob(f"{_layout.EARLIER}/*/{_layout.SUMMARY}"))]
+                problems.append(f"Unfinished: {folder}" + f" (earlier results: {', '.join(kept)})" * bool(kept))
         except (UsageError, OSError, ValueError, KeyError, TypeError) as error:
             problems.append(f"Unreadable: {folder} ({error})")
     for sweep in find(MANIFEST):
         planned = files.read_json(sweep / MANIFEST).get("runs", {})
-        problems += [f"Missing: {sweep / name}" for name in planned if not (sweep / name / "episodes.csv").exists()]
+        problems += [f"Missing: {sweep / name}" for name in planned if not (sweep / name / _layout.EPISODES).exists()]
     require(results or problems, f"there are no runs under {', '.join(map(str, folders))}")
     return _group(results, problems), problems
 
 
-def _read(folder: Path) -> Result:
-    saved = config.read(folder)
-    with (folder / "episodes.csv").open(newline="", encoding="utf-8-sig") as file:
-        rows = [[float(row[name]) for name in ("global_step", "return", "wall_time")] for row in csv.DictReader(file)]
-    steps, returns, seconds = np.array(rows).reshape(-1, 3).T
-    summary = files.read_json(folder / "summary.json")
-    require({"global_step", "wall_time"} <= summary.keys(), "summary.json is incomplete")
-    return Result(folder, saved["algorithm"], saved["args"], summary, steps, returns, seconds)
+def _read(folder: Path, summary: dict[str, Any]) -> Result:
+    saved = _records.read_config(folder)
+    steps, returns, _, seconds = np.array(_episodes.read(folder / _layout.EPISODES)).reshape(-1, 4).T
+    free = tuple(saved.get("free_flags", ()))
+    return Result(folder, saved["algorithm"], saved["args"], summary, steps, returns, seconds, free)
 
 
 def _group(results: list[Result], problems: list[str]) -> list[Experiment]:
@@ -134,7 +140,7 @@ def _require_one_protocol(runs: list[Result]) -> None:
 def _by_game(runs: list[Result], problems: list[str]) -> dict[str, list[Result]]:
     """A seed that was run twice is not two samples: the later run counts."""
     latest: dict[tuple[str, int], Result] = {}
-    for run in sorted(runs, key=lambda run: (run.path / "summary.json").stat().st_mtime, reverse=True):
+    for run in sorted(runs, key=lambda run: (run.path / _layout.SUMMARY).stat().st_mtime, reverse=True):
         kept = latest.setdefault((run.game, run.flags["seed"]), run)
         if kept is not run:
             problems.append(f"Left out: {run.path} has the same flags and seed as the later {kept.path}")

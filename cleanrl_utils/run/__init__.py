@@ -6,64 +6,81 @@ The script owns the loop and calls in. Under torchrun every rank makes the same 
 import errno
 import math
 import shlex
-import shutil
-import time
-from collections import Counter
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace, TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from cleanrl_utils import config, distributed, seeding, video
+from cleanrl_utils import distributed, seeding, video
+from cleanrl_utils._released.methods import RunMethods
+from cleanrl_utils._script import Script
 from cleanrl_utils.accelerate import Accelerator
-from cleanrl_utils.envs import finished_episodes
-from cleanrl_utils.errors import RunError, Stopped
-from cleanrl_utils.evals import Evaluation
-from cleanrl_utils.run import tracking
-from cleanrl_utils.run.progress import Progress, say
-from cleanrl_utils.storage import checkpoint, models
+from cleanrl_utils.errors import RunError, Stopped, UsageError, require
+from cleanrl_utils.evals import Evaluation, _loop
+from cleanrl_utils.run import _audit, _results, tracking
+from cleanrl_utils.run._checkpoints import Checkpoints
+from cleanrl_utils.run._metrics import Metrics
+from cleanrl_utils.run._results import Evaluate
+from cleanrl_utils.run.progress import Progress
+from cleanrl_utils.storage import models
 from cleanrl_utils.storage.run_folder import RunFolder
-from cleanrl_utils.system import files, signals
-
-Envs = TypeVar("Envs")
-Evaluate = Callable[[str | None], Evaluation]  # takes the name to record a video under, or None
+from cleanrl_utils.system import _console, signals
 
 
-class Run:
-    """Use as `with Run(...) as run`. `count` holds `global_step` and the script's other `counters`."""
+class _AlreadyFinished(BaseException):
+    """Leaves the `with` block, so that no script can train a finished run again by omission."""
 
-    def __init__(self, args: Any, algorithm: str, script: str, accelerator: Accelerator, counters: list[str]) -> None:
-        args = replace(args, save_model=args.save_model or args.upload_model)
-        self.args, self.algorithm, self.accelerator = args, algorithm, accelerator
+
+class Run(RunMethods):
+    """Use as `with Run(args, "name", globals(), accelerator) as run`; `contract.py` says what those globals hold.
+
+    `count` has `global_step` and the script's other `counters`, and is restored on a resume.
+    """
+
+    def __init__(
+        self,
+        args: Any,
+        algorithm: str,
+        script: Mapping[str, Any] | str,
+        accelerator: Accelerator,
+        counters: list[str] | tuple[str, ...] = (),
+    ) -> None:
+        self._script = Script(script) if isinstance(script, Mapping) else None  # released scripts give their path
+        if self._script:
+            _audit.require_fit_flags(args)
+        self.args = replace(args, save_model=args.save_model or args.upload_model)
+        self.algorithm, self.accelerator = algorithm, accelerator
         self.is_main = distributed.rank() == 0
         self.count = SimpleNamespace(**dict.fromkeys(["global_step", *counters], 0))
         self.logs: tracking.Logs | None = None
-        self._folder = RunFolder(args, algorithm, Path(script).resolve())
+        self._folder = RunFolder(
+            self.args, algorithm, self._script.path if self._script else Path(str(script)).resolve()
+        )
         self._cleanup, self._games = ExitStack(), ExitStack()
-        self._progress: Progress | None = None
-        self._seconds: Counter[str] = Counter()  # by phase, over every start of this run
-        self._episodes: list[tuple[int, float, int, float]] = []
-        self._copy: dict[str, Any] | None = None
-        self._evaluated_step = 0
+        self._envs: Any = None
+        self._network: nn.Module | None = None
+        self._shapes: dict[str, Any] = {}
+        self._has_ranks = not distributed._is_alone()
+        self._is_training = self._has_looped = False
+        self._vector_steps = 0
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            stack.enter_context(_console.forgiving())
             stack.enter_context(signals.deferred())
             stack.enter_context(distributed.connected(self.accelerator.device))
             stack.callback(self._folder.release)
             self.path, self.name, self.finished, self._state = distributed.on_main(self._claim)
             self._cleanup = stack.pop_all()
-        if self._state:
-            vars(self.count).update(self._state["counters"])
-            self._seconds.update(self._state["seconds"])
-            self._evaluated_step = self._state["evaluated_step"]
-        self._saved_step = self.count.global_step if self._state else None
+        self._folder.path = self.path
+        vars(self.count).update(self._state["counters"] if self._state else {})
         if self.finished:
             self.say(f"{self.path} is already finished. A larger --total-timesteps extends it.")
             if self.args.upload_model:
@@ -72,35 +89,60 @@ class Run:
         return self
 
     def _claim(self) -> tuple[Path, str, bool, dict[str, Any] | None]:
-        args, folder = self.args, self._folder
-        if args.capture_video:
+        folder = self._folder
+        if self.args.capture_video:
             video.require_ffmpeg()
         folder.claim()
-        if args.load_model and not folder.state and not folder.finished:
-            models.require_made_for(models.read(args.load_model), self.algorithm, args.env_id)
-        if args.upload_model and not folder.finished:
-            from cleanrl_utils import huggingface
-
-            huggingface.check_access(args.hf_entity)
+        if not folder.finished:
+            _results.require_possible(folder)
         return folder.path, folder.name, folder.finished, folder.state
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        self._failed = error is not None
         try:
             with self._cleanup, self._games:
-                self._failed = error is not None
-        except OSError as closing_error:
-            error = error or closing_error
-            if not _is_disk_full(error):
-                raise
-        if _is_disk_full(error):
-            raise RunError(f"cannot write to {self.path}: {error}. {self._way_back()}") from None
+                if error is None and self._is_training and self._script:
+                    state = self._checkpoints.export()
+                    distributed.on_main(lambda: self._checkpoints.save(state))
+                    raise RunError(f"train ended without run.finish(). {self._way_back()}")
+                if error and not isinstance(error, _AlreadyFinished):
+                    raise error
+        except OSError as failure:
+            is_ours = self.path.absolute() in Path(failure.filename or "").absolute().parents
+            if is_ours or failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS):
+                raise RunError(f"cannot write to {self.path}: {failure}. {self._way_back()}") from None
+            raise
+        return True
 
     def say(self, message: str) -> None:
+        """Print a line, once for all ranks."""
         if self.is_main:
-            say(message)
+            _console.say(message)
+
+    def make_envs(self) -> Any:
+        """This rank's games, from the script's `make_envs`. A resumed run gets new ones."""
+        if self.finished:
+            raise _AlreadyFinished
+        seeds = self.env_seeds()
+        self._envs = self._games.enter_context(closing(self._contract.make_envs(self.args, seeds, self.video_name)))
+        _audit.require_fit_games(self._envs, len(seeds))
+        return self._envs
+
+    def make_network(self, envs: Any) -> Any:
+        """The script's `make_network`, on the device and with any `--load-model`."""
+        self._network = network = self._contract.make_network(self.args, envs).to(self.accelerator.device)
+        self._envs, self._shapes = self._envs or envs, _audit.shapes_of(network)
+        self.load_model(network)
+        return network
+
+    @property
+    def _contract(self) -> Script:
+        require(self._script, "pass the script's globals() to Run, in place of its path")
+        assert self._script
+        return self._script
 
     def env_seeds(self) -> list[int]:
-        """Seeds for this rank's games. A resumed run gets new ones."""
+        """The seeds of this rank's games."""
         return distributed.share(seeding.derive(self.args.seed, self.args.num_envs, "training", self.count.global_step))
 
     @property
@@ -108,217 +150,147 @@ class Run:
         """The name to record training under, if this process should."""
         return self.name if self.args.capture_video and self.is_main else None
 
-    def closing(self, envs: Envs) -> Envs:
-        """Have `envs` closed when training ends."""
-        closable: Any = envs
-        return self._games.enter_context(closing(closable))
-
     def load_model(self, network: nn.Module) -> None:
         """Apply `--load-model`, unless a checkpoint is about to replace the weights."""
         if self.args.load_model and not self._state:
             models.load_into(network, models.read(self.args.load_model))
 
     def start(self, total_steps: int, **parts: Any) -> None:
-        """Restore `parts` if there is a checkpoint, and open the logs. The first part is the agent's network.
+        """Restore `parts` if there is a checkpoint, and open the logs. They are all that changes as the agent learns.
 
-        A part is a tensor, or has `state_dict` and `load_state_dict`.
+        A part is a tensor, an array, or an object with `state_dict` and `load_state_dict`.
         """
-        self._parts = parts
-        self._checkpoint = checkpoint.Checkpoint(self.path / "checkpoint")
-        state, step = self._state, self.count.global_step
-        if state:
-            self._checkpoint.load(state, parts)
-        if state and len(state["random"]) == distributed.size():
-            seeding.set_states(state["random"][distributed.rank()], self.accelerator.device)
-        elif state or distributed.size() > 1:  # the ranks began with the same weights, and must now draw apart
-            seeding.seed_everything(
-                seeding.derive(self.args.seed, distributed.size(), "rank", step)[distributed.rank()]
-            )
-        distributed.on_main(lambda: self._open_logs(state["log_sizes"] if state else {}))
-        self._state = None
-        if self.is_main:
-            self._progress = self._cleanup.enter_context(closing(Progress(step, total_steps)))
-        self._lap_began = self._saved_at = time.perf_counter()
-        self._last_log = step, self._seconds.copy()
+        if self.finished:
+            raise _AlreadyFinished
+        self._parts = _audit.network_first(parts, self._network, self._shapes) if self._script else parts
+        self._total_steps, state, step = total_steps, self._state, self.count.global_step
+        _audit.require_restorable(parts)
+        checkpoints = Checkpoints(self._folder, self._parts, self.count, self.accelerator.device)
+        if self._script:
+            self._look_over_caller()
+            _results.model_file(self._folder, self._network)
+            distributed.on_main(lambda: _audit.require_playable(self._script, self.args, self._agent, self._envs))
+        checkpoints.restore(state)
+        self._checkpoints = checkpoints
+        distributed.on_main(self._open_logs)
+        progress = self._cleanup.enter_context(closing(Progress(step, total_steps))) if self.is_main else None
+        seconds, episodes = state["seconds"] if state else {}, len(self._folder.episodes)
+        self._metrics = checkpoints.metrics = Metrics(step, seconds, episodes, self.logs, progress)
+        self._state, self._folder.state, self._folder.episodes, self._is_training = None, None, [], True
 
-    def _open_logs(self, sizes: dict[str, int]) -> None:
-        step, new_config, mirror = self.count.global_step, self._folder.new_config(str(self.accelerator)), None
+    @property
+    def _agent(self) -> nn.Module:
+        return next(iter(self._parts.values()))
+
+    def _look_over_caller(self) -> None:
+        frame = sys._getframe(2)
+        oversight = _audit.oversight(frame.f_locals, self._parts, self._envs)
+        if oversight and self._script:
+            raise UsageError(oversight)
+        if oversight:
+            self.say(f"warning: {oversight}.")
+
+    def _open_logs(self) -> None:
+        folder, step = self._folder, self.count.global_step
+        new_config, mirror = folder.new_config(str(self.accelerator)), None
         if self.args.track:
-            mirror = tracking.WandbMirror(self.args, new_config, self._folder.script)
-            self._cleanup.callback(lambda: mirror.run.finish(exit_code=int(self._failed)))
-            self._cleanup.callback(lambda: mirror.send_new_videos(self.count.global_step))
-        self._folder.begin(new_config, step)
-        self.logs = self._cleanup.enter_context(closing(tracking.Logs(self.path, sizes, step, mirror)))
-        self.logs.hyperparameters(new_config["args"], step)
-        say(f"Device: {self.accelerator}")
-        say(f"Run folder: {self.path}")
-        say(f"Curves: tensorboard --logdir {shlex.quote(str(self.path))}")
-        for note in self.accelerator.notes + self._folder.notes + [f"Resuming at step {step:,}."] * (step > 0):
-            say(note)
-
-    def lap(self, phase: str) -> None:
-        """Count the time since the previous lap towards `phase`."""
-        now = time.perf_counter()
-        self._seconds[phase] += now - self._lap_began  # type: ignore[assignment]
-        self._lap_began = now
-
-    def log_episodes(self, infos: dict[str, Any]) -> None:
-        """Record the episodes that a vector step finished."""
-        step = self.count.global_step
-        self._episodes += [(step, *episode, self._seconds.total()) for episode in finished_episodes(infos)]
-        if distributed.size() == 1:
-            self._write_episodes()
-
-    def _write_episodes(self) -> None:
-        episodes = [episode for episodes in distributed.gather(self._episodes) for episode in episodes]
-        self._episodes = []
-        if self.logs and self._progress:
-            for episode in sorted(episodes, key=lambda episode: episode[0]):
-                self.logs.episode(*episode)
-                self._progress.returns.append(episode[1])
-
-    def log(self, metrics: Mapping[str, float | torch.Tensor]) -> None:
-        """Record `metrics`, the speed and where the time went. A loss that is not finite stops the run."""
-        scalars = {tag: float(value) for tag, value in metrics.items()}
-        for tag, value in scalars.items():
-            if tag.endswith("loss") and not math.isfinite(value):
-                raise self._diverged(f"{tag} is {value}")
-        self._write_episodes()
-        step, (last_step, last_seconds) = self.count.global_step, self._last_log
-        if step > last_step and (spent := self._seconds - last_seconds):
-            scalars["charts/SPS"] = (step - last_step) / spent.total()
-            scalars |= {f"time/{phase}": seconds / spent.total() for phase, seconds in spent.items()}
-            self._last_log = step, self._seconds.copy()
-        if self.logs:
-            self.logs.scalars(scalars, step)
-            if self.logs.mirror:
-                self.logs.mirror.send_new_videos(step)
-
-    def evaluate_if_due(self, evaluate: Evaluate) -> None:
-        step, every = self.count.global_step, self.args.eval_every
-        if self.logs and every and step // every > self._evaluated_step // every:
-            try:
-                evaluation = evaluate(None)
-            except Stopped:  # `checkpoint` stops the run, with every rank, and the evaluation stays due
-                return
-            self._log_evaluation(evaluation)
-            self.lap("evaluation")
-
-    def _log_evaluation(self, evaluation: Evaluation) -> None:
-        step = self.count.global_step
-        say(f"Evaluation at step {step:,}: {evaluation}")
-        scalars = {"eval/mean_return": evaluation.mean}
-        if evaluation.held_out:
-            scalars |= {
-                "eval/train_levels_return": evaluation.mean,
-                "eval/test_levels_return": evaluation.held_out.mean,
-            }
-        if self.logs and step > self._evaluated_step:
-            self.logs.scalars(scalars, step)
-        self._evaluated_step = step
+            mirror = tracking.WandbMirror(self.args, new_config, folder.script)
+            self._cleanup.callback(lambda: mirror._finish(self.count.global_step, self._failed))
+        folder.begin(new_config, step)
+        logs = tracking.Logs(self.path, folder.event_sizes, step, mirror, folder.new_events)
+        self.logs = self._cleanup.enter_context(closing(logs))
+        logs.hyperparameters(new_config["args"], step)
+        logs.flush()
+        self.say(f"Device: {self.accelerator}")
+        self.say(f"Run folder: {self.path}")
+        self.say(f"Curves: tensorboard --logdir {shlex.quote(str(self.path))}")
+        for note in self.accelerator.notes + folder.notes + [f"Resuming at step {step:,}."] * (step > 0):
+            self.say(note)
+        folder.notes.clear()
 
     def checkpoint(self, keep_copy: bool = False) -> None:
-        """Mark a point from which training can go on. Saves if a save is due, and stops if a signal came.
+        """Call it at the top of the loop, from where training can go on. It saves when due, and stops on a signal.
 
-        With `keep_copy`, `stop_if_asked` may be called until the next such point, and saves this one.
+        `keep_copy` insists on the copy that lets `lap` stop, which is otherwise kept for iterations of many laps.
         """
-        minutes = self.args.checkpoint_minutes
-        due = self.is_main and minutes > 0 and time.perf_counter() - self._saved_at >= minutes * 60
-        self._copy = self._export() if keep_copy else None
-        if due:
-            self._save(self._copy or self._export())
-        self.stop_if_asked()
-        self.lap("other")
+        if not self._has_looped:
+            self._has_looped = True
+            self._look_over_caller()
+        self._checkpoints.mark(keep_copy)
+        self._stop_if_asked()
+        self._metrics.lap("other", self.count.global_step)
 
-    def stop_if_asked(self) -> None:
-        if self._progress:
-            self._progress.update(self.count.global_step)
+    def lap(self, phase: str) -> None:
+        """Count the time since the previous lap towards `phase`.
+
+        In a long iteration a signal stops the run here, back at the last `checkpoint`. Ranks have to agree on
+        that, so they ask each other only after "learning".
+        """
+        self._metrics.lap(phase, self.count.global_step)
+        self._checkpoints.laps += 1
+        if self._checkpoints.copy and (phase == "learning" or not self._has_ranks):
+            self._stop_if_asked()
+
+    def _stop_if_asked(self) -> None:
         number = signals.received()
-        if distributed.size() > 1:
+        if self._has_ranks:
             number = int(distributed.concatenate(np.array([number])).max())
         if number:
-            state = self._copy or self._export()
-            distributed.on_main(lambda: self._save(state))
+            state = self._checkpoints.copy or self._checkpoints.export()
+            distributed.on_main(lambda: self._checkpoints.save(state))
             self.say(f"Stopped. {self._way_back()}")
             raise Stopped(number)
 
-    def _export(self) -> dict[str, Any]:
-        self._write_episodes()
-        return {
-            "parts": checkpoint.export(self._parts),
-            "counters": dict(vars(self.count)),
-            "random": distributed.gather(seeding.get_states(self.accelerator.device)),
-            "seconds": dict(self._seconds),
-            "evaluated_step": self._evaluated_step,
-            "log_sizes": self.logs.sizes() if self.logs else {},
-        }
-
-    def _save(self, state: dict[str, Any]) -> None:
-        step = state["counters"]["global_step"]
-        if step != self._saved_step:
-            self._require_finite(state)
-            self._checkpoint.save(state)
-        self._saved_step, self._saved_at = step, time.perf_counter()
-
-    def _require_finite(self, state: dict[str, Any]) -> None:
-        for name, part in state["parts"].items():
-            if not checkpoint.is_finite(part):
-                raise self._diverged(f"{name} is no longer finite")
-
-    def _diverged(self, symptom: str) -> RunError:
-        kept = "" if self._saved_step is None else f" The checkpoint from step {self._saved_step:,} is kept."
-        return RunError(f"training diverged by step {self.count.global_step:,}: {symptom}.{kept}")
-
     def _way_back(self) -> str:
-        if self._saved_step is None:
-            return "There is no checkpoint yet."
-        resume = shlex.join(["--resume", str(self.path)])
-        return f"The checkpoint is at step {self._saved_step:,}; continue with {resume}"
+        step = self._checkpoints.saved_step if hasattr(self, "_checkpoints") else None
+        if step is None:
+            return "There is no new checkpoint." if self._state else "There is no checkpoint yet."
+        return f"The checkpoint is at step {step:,}; continue with {shlex.join(['--resume', str(self.path)])}"
 
-    def finish(self, evaluate: Evaluate) -> None:
+    def log_episodes(self, infos: dict[str, Any]) -> None:
+        """Record the episodes that a vector step finished."""
+        self._vector_steps += 1
+        if self._vector_steps == 3 and self._script:
+            require(self._has_looped, "this run could not be stopped or saved; begin the loop with run.checkpoint()")
+            require(self.count.global_step, "run.count.global_step stays at 0; add each vector step's steps to it")
+        self._metrics.note_episodes(infos, self.count.global_step)
+
+    def log(self, metrics: Mapping[str, float | torch.Tensor]) -> None:
+        """Record `metrics`, the speed and where the time went. A loss that is not finite stops the run."""
+        scalars = {tag: float(value.detach() if torch.is_tensor(value) else value) for tag, value in metrics.items()}
+        for tag, value in scalars.items():
+            if tag.endswith("loss") and not math.isfinite(value):
+                raise self._checkpoints.diverged(f"{tag} is {value}")
+        self._metrics.log(scalars, self.count.global_step)
+
+    def _evaluate(self, video_name: str | None) -> Evaluation:
+        return _loop.evaluate(self._contract, self.args, self._agent, video_name)
+
+    def evaluate_if_due(self, evaluate: Evaluate | None = None) -> None:
+        """Evaluate as `--eval-every` says, except at the last step, which `finish` evaluates."""
+        step, every = self.count.global_step, self.args.eval_every
+        if (
+            every
+            and self.logs
+            and step // every > self._checkpoints.evaluated_step // every
+            and step < self._total_steps
+        ):
+            try:
+                evaluation = (evaluate or self._evaluate)(None)
+            except Stopped:  # `checkpoint` stops the run, with every rank, and the evaluation stays due
+                return
+            _results.log_evaluation(evaluation, self._checkpoints, self.logs)
+            self._metrics.lap("evaluation", step)
+
+    def finish(self, evaluate: Evaluate | None = None) -> None:
         """Save the last checkpoint and the model, evaluate, write `summary.json` and upload."""
-        state = self._export()
+        state, self._is_training = self._checkpoints.export(), False
         self._games.close()
-        if not self.logs or not self._progress:
-            return
-        self._progress.finish()
-        args = self.args
-        self._require_finite(state)
-        model_path = models.path_in(self.path, args.exp_name)
-        if args.save_model or model_path.exists():  # an extended run must not keep an outdated model
-            network = next(iter(self._parts.values()))
-            models.save(model_path, network, self.algorithm, config.learning_flags(config.plain_flags(args)))
-            say(f"Model: {model_path}")
-        self._save(state)
-        evaluation = self._final_evaluation(evaluate, self.logs) if args.save_model or args.eval_every else None
-        self.logs.writer.flush()
-        summary = vars(self.count) | {
-            "wall_time": self._seconds.total(),
-            "seconds": dict(self._seconds),
-            "evaluation": evaluation and evaluation.as_dict(),
-        }
-        files.write_json(self.path / "summary.json", summary)
-        say(f"Finished {self.count.global_step:,} steps in {self._seconds.total():,.0f} s.")
-        if args.upload_model:
-            from cleanrl_utils import huggingface
-
-            say(f"Uploaded: {huggingface.upload_run(self.path)}")
-
-    def _final_evaluation(self, evaluate: Evaluate, logs: tracking.Logs) -> Evaluation:
-        video_name = f"{self.name}-eval" if self.args.capture_video else None
-        (self.path / "replay.mp4").unlink(missing_ok=True)
-        try:
-            evaluation = evaluate(video_name)
-        except Stopped:
-            say(f"Stopped before the final evaluation. {self._way_back()}")
-            raise
-        self._log_evaluation(evaluation)
-        for episode, score in enumerate(evaluation.returns):
-            logs.scalars({"eval/episodic_return": score}, episode)
-        if video_name and (recorded := video.newest(video.folder_of(video_name))):
-            shutil.copyfile(recorded, self.path / "replay.mp4")
-        return evaluation
-
-
-def _is_disk_full(error: BaseException | None) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if self.logs and self._metrics.progress:
+            self._metrics.progress.update(self.count.global_step)
+            self._metrics.progress.finish()
+            try:
+                _results.conclude(state, self._checkpoints, self.logs, evaluate or self._evaluate)
+            except Stopped:
+                self.say(f"Stopped before the final evaluation. {self._way_back()}")
+                raise

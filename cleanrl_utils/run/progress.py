@@ -55,9 +55,3 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
-
-
-def say(message: str) -> None:
-    """Print a line without breaking the bar."""
-    tqdm.write(message)
-    sys.stdout.flush()

@@ -1,6 +1,7 @@
 """Published reference scores, and the suites of games that they cover."""
 
-from cleanrl_utils.envs.ids import AtariGame, game_name
+from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs.ids import AtariGame
 
 # (random, human), from google-deepmind/dqn_zoo, atari_data.py.
 ATARI = {
@@ -84,11 +85,6 @@ PROCGEN: dict[str, dict[str, tuple[float, float]]] = {
     "starpilot": {"easy": (2.5, 64), "hard": (1.5, 35)},
 }
 
-SOURCES = {
-    "dqn": "human-normalised, with the table of google-deepmind/dqn_zoo",
-    "ppo": "range-normalised, with the table of openai/train-procgen",
-}
-
 
 def _atari_ids(roms: list[str]) -> list[str]:
     return [f"{AtariGame(rom, 0).name}NoFrameskip-v4" for rom in roms]
@@ -102,8 +98,8 @@ SUITES = {
 }
 
 
-def normalize(score: float, algorithm: str, env_id: str, distribution_mode: str = "easy") -> float | None:
+def normalized(score: float, env_id: str, distribution_mode: str = "easy") -> float | None:
     """0 for random play or the range's minimum, 1 for a human or its maximum. None where nothing is published."""
-    game = game_name(algorithm, env_id)
-    bounds = ATARI.get(game) if algorithm == "dqn" else PROCGEN[game].get(distribution_mode)
+    suite, game = _suites.identify(env_id)
+    bounds = ATARI.get(game) if suite is _suites.ATARI else PROCGEN.get(game, {}).get(distribution_mode)
     return None if bounds is None else (score - bounds[0]) / (bounds[1] - bounds[0])

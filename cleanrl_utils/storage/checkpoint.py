@@ -6,7 +6,10 @@ chunks, replaces `state.pt` in one rename, and only then deletes chunks that are
 
 import copy
 import io
+import re
+import secrets
 import zipfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,56 +19,63 @@ import torch
 import zstandard
 
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.ring import Ring
+from cleanrl_utils.ring import FrameRing, Ring
+from cleanrl_utils.storage import _state
+from cleanrl_utils.storage._layout import STATE
 from cleanrl_utils.system import files, machine
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHUNK_ITEMS = 4096
 MAX_THREADS = 8  # each holds one chunk in memory
+_DEVICE_OPTIONS = ("fused", "capturable", "foreach")  # an optimiser's, which belong to this process
 
 Span = tuple[int, int]  # the ids that a chunk holds: from, up to
+_Chunk = tuple[int, int, str]  # a span, and a mark that tells one content from another
 
 
 def export(part: Any) -> Any:
     """A copy of a part's state. A ring is not copied: its items are written straight from where they are."""
-    if isinstance(part, Ring):
-        return part
-    if hasattr(part, "state_dict"):
-        return export(part.state_dict())
-    if isinstance(part, dict):
-        return {key: export(value) for key, value in part.items()}
-    if isinstance(part, torch.Tensor):
-        return part.detach().clone()
-    if isinstance(part, np.ndarray):
-        return torch.tensor(part)
-    return part.item() if isinstance(part, np.generic) else copy.deepcopy(part)
+
+    def copied(_: object, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone()
+        return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray | np.random.Generator | set) else leaf
+
+    return _state.mapped(copied, _state.live(part))
 
 
 def restore(part: Any, state: Any) -> None:
     if isinstance(part, torch.optim.Optimizer):
-        # Options such as `capturable` belong to this process's device, and a tensor `lr` must stay the same object.
-        groups = [dict(group) for group in part.param_groups]
-        for group, saved in zip(groups, state["param_groups"], strict=True):
-            group["params"] = saved["params"]
-        part.load_state_dict({"state": state["state"], "param_groups": groups})
-        for live, group, saved in zip(part.param_groups, groups, state["param_groups"], strict=True):
-            rate = group["lr"]
-            live["lr"] = rate.fill_(float(saved["lr"])) if isinstance(rate, torch.Tensor) else float(saved["lr"])
+        _restore_optimizer(part, state)
     elif isinstance(part, torch.Tensor):
         part.detach().copy_(state)
-    else:
+    elif isinstance(part, np.ndarray):
+        part[...] = state
+    elif isinstance(part, np.random.Generator):
+        part.bit_generator.state = state.bit_generator.state
+    elif not isinstance(part, Ring):
         part.load_state_dict(state)
 
 
+def _restore_optimizer(optimizer: torch.optim.Optimizer, state: Any) -> None:
+    before = [dict(group) for group in optimizer.param_groups]
+    groups = [
+        saved | {name: group[name] for name in _DEVICE_OPTIONS if name in group}
+        for group, saved in zip(before, state["param_groups"], strict=True)
+    ]
+    optimizer.load_state_dict({**state, "param_groups": groups})
+    for live, group in zip(optimizer.param_groups, before, strict=True):
+        rate, saved = group["lr"], float(live["lr"])
+        live["lr"] = rate.fill_(saved) if isinstance(rate, torch.Tensor) else saved  # the script holds that tensor
+
+
 def is_finite(state: Any) -> bool:
-    if isinstance(state, dict):
-        return all(map(is_finite, state.values()))
-    return not isinstance(state, torch.Tensor) or bool(state.isfinite().all())
+    return all(leaf.isfinite().all() for _, leaf in _state.leaves(state) if isinstance(leaf, torch.Tensor))
 
 
 def read_state(folder: Path) -> dict[str, Any] | None:
     """The content of `state.pt`, or None when there is no checkpoint. No pickled code runs."""
-    path = folder / "state.pt"
+    path = folder / STATE
     if not path.exists():
         return None
     try:
@@ -92,43 +102,55 @@ def _damaged(path: Path, error: Exception) -> UsageError:
 
 
 class Checkpoint:
-    """Saves and loads `parts`: named objects with `state_dict` and `load_state_dict`, or tensors."""
+    """Saves and loads `parts`: named tensors, arrays, rings, or objects with `state_dict` and `load_state_dict`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._chunks: dict[str, list[Span]] = {}  # what `state.pt` names now, by ring
+        self._chunks: dict[str, list[_Chunk]] = {}  # what `state.pt` names now, by ring
+        self._edits: dict[str, int] = {}  # each frame ring's `edits` at that time
 
     def save(self, state: dict[str, Any]) -> None:
         """Write `state`, whose "parts" come from `export`."""
+        encoded, rings = _state.encode(state | {"parts": None}), _rings(state["parts"])
+        encoded |= {"format_version": FORMAT_VERSION, "parts": _state.encode(state["parts"]), "rings": {}}
         self.folder.mkdir(exist_ok=True)
-        parts = copy.copy(state["parts"])
-        rings: dict[str, Any] = {}
         try:
-            for name, (part, key, ring) in _rings(parts).items():
-                parts[part] = {**parts[part], key: None}
-                rings[name] = {"count": ring.count, "dtype": str(ring.dtype), "chunks": self._save_ring(name, ring)}
+            for name, ring in rings.items():
+                chunks = self._save_ring(name, ring)
+                encoded["rings"][name] = {"count": ring.count, "dtype": str(ring.dtype), "chunks": chunks}
             content = io.BytesIO()
-            torch.save({**state, "format_version": FORMAT_VERSION, "parts": parts, "rings": rings}, content)
+            torch.save(encoded, content)
             content.seek(0)
             torch.load(content, map_location="cpu", weights_only=True)  # fail now, not on the day of the resume
             files.sync_folder(self.folder)
-            with files.replacing(self.folder / "state.pt") as file:
+            with files.replacing(self.folder / STATE) as file:
                 file.write(content.getbuffer())
         except OSError:
-            self._delete_unnamed_chunks()
+            self._delete_unnamed_chunks(rings)
             raise
-        self._chunks = {name: saved["chunks"] for name, saved in rings.items()}
+        self._note(rings, encoded["rings"])
         files.sync_folder(self.folder)
-        self._delete_unnamed_chunks()
+        self._delete_unnamed_chunks(rings)
 
     def load(self, state: dict[str, Any], parts: dict[str, Any]) -> None:
         """Put `state`, from `read_state`, into `parts`. Rings are filled where they are."""
+        fresh = _state.live(parts)
+        rings, leaves = _rings(fresh), dict(_state.leaves(fresh))
+
+        def placed(place: _state.Place, saved: Any) -> Any:
+            own = leaves.get(place)
+            if isinstance(saved, torch.Tensor) and isinstance(own, torch.Tensor | np.ndarray):
+                return saved.to(own.device) if isinstance(own, torch.Tensor) else saved.numpy()  # version 1's arrays
+            return own if isinstance(own, Ring) else saved
+
         try:
-            for name, (part, key, ring) in _rings({name: export(part) for name, part in parts.items()}).items():
+            if strays := state["parts"].keys() ^ parts.keys():
+                raise ValueError(f"only one of them has {', '.join(sorted(strays))}")
+            for name, ring in rings.items():
                 self._load_ring(name, ring, state["rings"][name])
-                state["parts"][part][key] = ring
+            saved = _state.mapped(placed, _state.decode(state["parts"]))
             for name, part in parts.items():
-                restore(part, state["parts"][name])
+                restore(part, saved[name])
         except UsageError:
             raise
         except (KeyError, RuntimeError, ValueError) as error:
@@ -136,61 +158,72 @@ class Checkpoint:
             raise UsageError(
                 f"{self.folder} does not fit this script ({cause}); resume with the copy in the run folder"
             ) from None
+        self._note(rings, state["rings"])
 
-    def _path(self, name: str, span: Span) -> Path:
-        return self.folder / f"{name}.{span[0]}-{span[1]}.zst"
+    def _note(self, rings: dict[str, Ring], saved: dict[str, Any]) -> None:
+        self._chunks = {name: _chunks(saved[name]) for name in rings}
+        self._edits = {name: ring.edits for name, ring in rings.items() if isinstance(ring, FrameRing)}
 
-    def _save_ring(self, name: str, ring: Ring) -> list[Span]:
-        """Chunks end at multiples of CHUNK_ITEMS, so a save rewrites one short chunk at most."""
-        stored = {stop: (start, stop) for start, stop in self._chunks.get(name, [])}
-        spans, new = [], []
-        for boundary in range(ring.oldest - ring.oldest % CHUNK_ITEMS, ring.count, CHUNK_ITEMS):
-            span = max(boundary, ring.oldest), min(boundary + CHUNK_ITEMS, ring.count)
-            spans.append(stored.get(span[1], span))
-            if span[1] not in stored:
-                new.append(span)
+    def _path(self, name: str, chunk: _Chunk) -> Path:
+        start, stop, mark = chunk
+        return self.folder / f"{name}.{start}-{stop}{mark and '.'}{mark}.zst"
 
-        def write(span: Span) -> None:
-            compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-            with files.replacing(self._path(name, span)) as file:
-                file.write(compressor.compress(ring.read(*span).reshape(-1).view(np.uint8).data))
+    def _save_ring(self, name: str, ring: Ring) -> list[_Chunk]:
+        """Chunks end at multiples of CHUNK_ITEMS, so a save writes what is new or changed, and the two at the ends.
+
+        A checksum shows what has changed. Frames are too many to read at every save, so their ring counts its edits.
+        """
+        stored = {chunk[1]: chunk for chunk in self._chunks.get(name, [])}
+        is_frames = isinstance(ring, FrameRing)
+        is_intact = isinstance(ring, FrameRing) and ring.edits == self._edits.get(name)
+
+        def save(boundary: int) -> _Chunk:
+            start, stop = max(boundary, ring.oldest), min(boundary + CHUNK_ITEMS, ring.count)
+            if is_intact and stop in stored:
+                return stored[stop]
+            content = ring.read(start, stop).reshape(-1).view(np.uint8).data
+            chunk = start, stop, secrets.token_hex(4) if is_frames else f"{zlib.crc32(content):08x}"
+            if chunk != stored.get(stop):
+                with files.replacing(self._path(name, chunk)) as file:
+                    file.write(zstandard.ZstdCompressor(level=1, write_checksum=True).compress(content))
+            return chunk
 
         with ThreadPoolExecutor(min(MAX_THREADS, machine.cores())) as threads:
-            list(threads.map(write, new))
-        return spans
+            return list(threads.map(save, range(ring.oldest - ring.oldest % CHUNK_ITEMS, ring.count, CHUNK_ITEMS)))
 
     def _load_ring(self, name: str, ring: Ring, saved: dict[str, Any]) -> None:
         if saved["dtype"] != str(ring.dtype):
             raise ValueError(f"{name} was saved as {saved['dtype']}")
         ring.count = saved["count"]
+        if saved["chunks"] and saved["chunks"][0][0] > ring.oldest:
+            raise ValueError(f"{name} was saved with a smaller capacity")
 
-        def read(span: Span) -> None:
-            path, items = self._path(name, span), np.empty(span[1] - span[0], ring.dtype)
+        def read(chunk: _Chunk) -> None:
+            path, items = self._path(name, chunk), np.empty(chunk[1] - chunk[0], ring.dtype)
             try:
                 content = zstandard.ZstdDecompressor().decompress(path.read_bytes())
                 items.reshape(-1).view(np.uint8)[:] = np.frombuffer(content, np.uint8)
             except (OSError, ValueError, MemoryError, zstandard.ZstdError) as error:
                 raise _damaged(path, error) from None
-            first = max(span[0], ring.oldest)
-            ring.write(first, items[first - span[0] :])
+            first = max(chunk[0], ring.oldest)
+            ring.write(first, items[first - chunk[0] :])
 
         with ThreadPoolExecutor(min(MAX_THREADS, machine.cores())) as threads:
-            list(threads.map(read, saved["chunks"]))
-        self._chunks[name] = saved["chunks"]
+            list(threads.map(read, _chunks(saved)))
 
-    def _delete_unnamed_chunks(self) -> None:
-        named = {self._path(name, span) for name, spans in self._chunks.items() for span in spans}
-        for path in [*self.folder.glob("*.zst"), *self.folder.glob("*.partial")]:
-            if path not in named:
+    def _delete_unnamed_chunks(self, rings: dict[str, Ring]) -> None:
+        named = {self._path(name, chunk) for name, chunks in self._chunks.items() for chunk in chunks}
+        for path in self.folder.iterdir():
+            match = re.fullmatch(r"(.+)\.\d+-\d+(\.[0-9a-f]{8})?\.zst(\.partial)?", path.name)
+            if match and match[1] in rings and path not in named:
                 path.unlink()
 
 
-def _rings(parts: dict[str, Any]) -> dict[str, tuple[str, str, Ring]]:
-    """The rings among the values of each part's state, by the name that their files carry."""
-    return {
-        f"{part}.{key}": (part, key, value)
-        for part, state in parts.items()
-        if isinstance(state, dict)
-        for key, value in state.items()
-        if isinstance(value, Ring)
-    }
+def _chunks(saved: dict[str, Any]) -> list[_Chunk]:
+    return [(start, stop, "".join(mark)) for start, stop, *mark in saved["chunks"]]  # version 1 has no marks
+
+
+def _rings(parts: dict[str, Any]) -> dict[str, Ring]:
+    """The rings anywhere in the parts' states, by the name that their files carry."""
+    found = ((place, leaf) for place, leaf in _state.leaves(parts) if isinstance(leaf, Ring))
+    return {".".join(map(str, place)).replace("/", "%2F"): ring for place, ring in found}

@@ -1,23 +1,25 @@
 """Model files: a bare state dict of CPU tensors, read without running pickled code."""
 
-import inspect
+import contextlib
 import io
 import json
+import os
 import pickle
+import re
 import zipfile
-from collections.abc import Callable
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from cleanrl_utils.envs.ids import game_name
+from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.system import files
 
 SUFFIX = ".cleanrl_model"
-SCRIPTS = {"dqn": "dqn_atari", "ppo": "ppo_procgen"}
+SCRIPTS = {"dqn": "dqn_atari", "ppo": "ppo_procgen"}  # those installed, which play a model that comes without its own
 
 
 class Model(NamedTuple):
@@ -32,19 +34,32 @@ def path_in(folder: Path, exp_name: str) -> Path:
 
 
 def save(path: Path, network: nn.Module, algorithm: str, flags: dict[str, Any]) -> None:
+    with files.replacing(path) as file:
+        file.write(_serialized(network, algorithm, flags))
+
+
+def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any]) -> bytes:
     """The label goes in the state dict's own `_metadata`, which `load_state_dict` passes over."""
-    weights: Any = network.state_dict()
-    for name, tensor in weights.items():
-        weights[name] = tensor.cpu().contiguous()
-    weights._metadata[""]["onefile_rl"] = json.dumps({"algorithm": algorithm, "flags": flags})
+    state: Any = network.state_dict()
+    weights: Any = OrderedDict()
+    for name, tensor in state.items():
+        require(
+            isinstance(tensor, torch.Tensor), f"a model holds tensors only, and {name} is not one; make it a buffer"
+        )
+        weights[_plain(name)] = tensor.cpu().contiguous()
+    weights._metadata = getattr(state, "_metadata", {})
+    weights._metadata.setdefault("", {})["onefile_rl"] = json.dumps({"algorithm": algorithm, "flags": flags})
     content = io.BytesIO()
     torch.save(weights, content)
-    with files.replacing(path) as file:
-        file.write(content.getbuffer())
+    return content.getvalue()
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")  # which `torch.compile(module)` adds
 
 
 def read(path: str | Path) -> Model:
-    path = Path(path)
+    path = Path(os.path.expanduser(path))
     require(path.is_file(), f"there is no model file at {path}")
     try:
         if zipfile.is_zipfile(path):
@@ -58,14 +73,18 @@ def read(path: str | Path) -> Model:
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UsageError(f"{path} holds pickled objects, which could run code; save a state dict") from None
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            is_flax = re.match(rb"(?s)[\x81-\x8f]\xa6params", file.read(8))  # a msgpack map
+            require(not is_flax, f"{path} holds JAX (Flax) weights, which are not supported; use a PyTorch model")
         raise UsageError(f"{path} is cut short, damaged or not a model file; copy or download it again") from None
     tensors_only = isinstance(weights, dict) and all(
         isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in weights.items()
     )
     require(tensors_only and weights, f"{path} holds something other than a state dict of tensors")
-    require(all(tensor.isfinite().all() for tensor in weights.values()), f"{path} holds weights that are not finite")
+    require(not any(tensor.isnan().any() for tensor in weights.values()), f"{path} holds weights that are not finite")
+    weights = {_plain(name): tensor for name, tensor in weights.items()}
     guessed_algorithm, guessed_flags = _guess(weights)
-    return Model(path, weights, algorithm if algorithm in SCRIPTS else guessed_algorithm, flags or guessed_flags)
+    return Model(path, weights, algorithm if isinstance(algorithm, str) else guessed_algorithm, flags or guessed_flags)
 
 
 def _guess(weights: dict[str, torch.Tensor]) -> tuple[str | None, dict[str, Any]]:
@@ -77,38 +96,29 @@ def _guess(weights: dict[str, torch.Tensor]) -> tuple[str | None, dict[str, Any]
 
 
 def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
+    """A copy's model may serve the original, and the reverse; `load_into` sees whether the tensors fit."""
     require(
-        model.algorithm in (None, algorithm),
+        model.algorithm == algorithm or not {model.algorithm, algorithm} <= SCRIPTS.keys(),
         f"{model.path} is a {str(model.algorithm).upper()} model, not a {algorithm.upper()} one",
     )
     trained_on = str(model.flags.get("env_id", env_id))
     require(
-        trained_on == env_id or game_name(algorithm, trained_on) == game_name(algorithm, env_id),
+        _suites.identify(trained_on) == _suites.identify(env_id),
         f"{model.path} was trained on another game, {trained_on}, not {env_id}; change --env-id",
     )
 
 
 def load_into(network: nn.Module, model: Model) -> None:
-    expected = network.state_dict()
-    strays = sorted(expected.keys() ^ model.weights.keys())
+    own, weights = network.state_dict(), {_plain(name): tensor for name, tensor in model.weights.items()}
+    expected = {_plain(name): tensor for name, tensor in own.items()}
+    strays = sorted(expected.keys() ^ weights.keys())
     require(not strays, f"{model.path} is from another algorithm or network: {', '.join(strays[:3])} on one side only")
     for name, tensor in expected.items():
-        found, wanted = tuple(model.weights[name].shape), tuple(tensor.shape)
-        if found != wanted and name == "network.9.weight" and found[1:] == wanted[1:]:
+        found, wanted = tuple(weights[name].shape), tuple(tensor.shape)
+        sizes = sorted([*found[:1], *wanted[:1]])
+        if found != wanted and name == "network.9.weight" and found[1:] == wanted[1:] and sizes[-1] <= 18:
             raise UsageError(f"{model.path} is for another game: it has {found[0]} actions and this one {wanted[0]}")
         require(found == wanted, f"{model.path} is from another network: {name} is {found}, not {wanted}")
-    network.load_state_dict(dict(model.weights))
-
-
-def build(network_class: Callable[..., nn.Module], envs: Any, model: Model) -> nn.Module:
-    """`network_class(envs)` with `model`'s weights.
-
-    A constructor parameter named after a flag gets the value that the model was trained with, and one named
-    `args` gets them all.
-    """
-    parameters = list(inspect.signature(network_class).parameters)[1:]
-    known = {**model.flags, "args": type("Args", (), model.flags)}
-    with torch.random.fork_rng(devices=[]):
-        network = network_class(envs, **{name: known[name] for name in parameters if name in known})
-    load_into(network, model)
-    return network.eval()
+    learned = (weights.get(_plain(name), tensor) for name, tensor in network.named_parameters())  # a mask may hold inf
+    require(all(tensor.isfinite().all() for tensor in learned), f"{model.path} holds weights that are not finite")
+    network.load_state_dict({name: weights[_plain(name)] for name in own})

@@ -5,13 +5,13 @@ Nothing inside a run folder can prove that, since a folder downloaded from the H
 
 import contextlib
 import hashlib
-import os
 from pathlib import Path
+
+from cleanrl_utils.system import machine
 
 
 def _marker(source: bytes) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "onefile-rl", "scripts", hashlib.sha256(source).hexdigest())
+    return machine._state_folder() / "scripts" / hashlib.sha256(source).hexdigest()
 
 
 def remember(source: bytes) -> None:

@@ -1,12 +1,13 @@
 """File names that are safe, and writes that are whole or absent."""
 
+import fcntl
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from cleanrl_utils.errors import UsageError, require
 
@@ -62,3 +63,17 @@ def require_writable(folder: Path, flag: str) -> None:
         raise UsageError(f"{flag}: cannot use {folder} ({error}); choose another folder") from None
     require(nearest.is_dir(), f"{flag}: {nearest} is not a folder; choose another")
     require(os.access(nearest, os.W_OK | os.X_OK), f"{flag}: {nearest} is not writable; choose another folder")
+
+
+def _lock(file: IO[Any]) -> None:
+    """Held until this process and the children that inherit the file have all closed it, or died."""
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,7 +26,15 @@ def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
 
 def memory_limit() -> int:
     limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().total, *(int(limit) for (limit,) in limits if limit.isdigit())])
+    return min([psutil.virtual_memory().total, *(int(limit) for (limit,) in limits if limit.isdigit()), *_ulimits()])
+
+
+def _ulimits() -> Iterator[int]:
+    """`ulimit -d` and `-v`, less what they count that is reserved and not in use."""
+    memory = psutil.Process().memory_info()
+    for kind, counted in ((resource.RLIMIT_DATA, getattr(memory, "data", 0)), (resource.RLIMIT_AS, memory.vms)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - max(0, counted - memory.rss)
 
 
 def core_ids() -> list[int]:
@@ -38,3 +47,8 @@ def cores() -> int:
     version_1 = zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), _cgroup_values("cpu", "cpu.cfs_period_us"), strict=False)
     quotas = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in version_1)]
     return min([len(core_ids()), *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
+
+
+def _state_folder() -> Path:
+    """What the package remembers for this account."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "onefile-rl")

@@ -1,0 +1,46 @@
+"""The project's scripts, found from `pyproject.toml`, and flags for brief runs of each.
+
+A new script needs no entry here: a setting applies to every script that has a flag of that name.
+"""
+
+import dataclasses
+import importlib
+import tomllib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def names() -> list[str]:
+    return tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
+
+
+def load(name: str) -> ModuleType:
+    return importlib.import_module(name)
+
+
+def flags_of(script: ModuleType, **settings: Any) -> dict[str, Any]:
+    known = {field.name for field in dataclasses.fields(script.Args)}
+    return {name: value for name, value in settings.items() if name in known}
+
+
+def brief(script: ModuleType, **settings: Any) -> Any:
+    """`Args` for a run of a few dozen updates, with schedules that move and a buffer that wraps."""
+    small = {
+        "total_timesteps": 512,
+        "num_envs": 8,
+        "learning_starts": 192,
+        "buffer_size": 256,
+        "batch_size": 8,
+        "target_network_frequency": 60,
+        "log_every": 64,
+        "num_steps": 8,
+        "num_minibatches": 2,
+        "update_epochs": 1,
+        "anneal_lr": True,
+        "anneal_clip": True,
+        "eval_episodes": 2,
+    }
+    return script.Args(**flags_of(script, **small | settings))

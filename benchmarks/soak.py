@@ -1,0 +1,166 @@
+"""Kill each script at random moments, and audit its folder after every kill. Then watch PPO's memory.
+
+docs/resuming.md has the method and the figures.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from benchmarks import measure, scripts
+from cleanrl_utils import cli
+from cleanrl_utils.storage import _episodes, _layout, _records, checkpoint
+from cleanrl_utils.system import markdown
+
+USERS_FILES = ("notes.txt", "replay.mp4", "events.out.tfevents.1.bak")
+SETTINGS = {"total_timesteps": 1536, "num_envs": 4, "num_steps": 16, "train_frequency": 32, "save_model": True}
+SETTINGS |= {"eval_episodes": 1, "cuda": False}
+
+
+def train(name: str, folder: Path, checkpoint_minutes: float) -> None:
+    torch.set_num_threads(1)
+    script = scripts.load(name)
+    with open(folder.with_suffix(".log"), "a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    args = scripts.brief(script, **SETTINGS, run_dir=str(folder), checkpoint_minutes=checkpoint_minutes)
+    cli.run(lambda: script.train(args))
+
+
+def check(condition: object, fault: str) -> None:
+    if not condition:
+        raise AssertionError(fault)
+
+
+class Audit:
+    """What a folder has held, and must go on holding."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.step = folder, -1
+        self.episodes: list[_episodes.Episode] = []
+        folder.mkdir()
+        for name in USERS_FILES:
+            (folder / name).write_text(name)
+
+    def after_a_kill(self) -> None:
+        check(all((self.folder / name).read_text() == name for name in USERS_FILES), "a user's file changed")
+        state = checkpoint.read_state(self.folder / _layout.CHECKPOINT)
+        step = state["counters"]["global_step"] if state else -1
+        check(step >= self.step, "the checkpoint went back")
+        if state:
+            episodes = [row for row in _episodes.read(self.folder / _layout.EPISODES) if row[0] <= step]
+            check(episodes[: len(self.episodes)] == self.episodes, "an episode before the checkpoint was lost")
+            check(len(episodes) == state["episodes"], "the checkpoint counts other episodes than the file holds")
+            self.step, self.episodes = step, episodes
+
+    def at_the_end(self, unbroken: dict[str, Any]) -> None:
+        summary, state = _records.read_summary(self.folder), checkpoint.read_state(self.folder / _layout.CHECKPOINT)
+        assert summary and state
+        check(all(summary[name] == unbroken[name] for name in state["counters"]), "the counters are not exact")
+        updates = {int(entry["step"]) for entry in state["parts"]["optimizer"]["state"].values()}
+        check(updates == {summary["gradient_steps"]} and summary["evaluation"], "the result is not whole")
+        events = [
+            event for path in _layout.event_files(self.folder) for event in LegacyEventFileLoader(str(path)).Load()
+        ]
+        points = [(value.tag, event.step, value.simple_value) for event in events for value in event.summary.value]
+        returns = [point[1:] for point in points if point[0] == "charts/episodic_return"]
+        check(returns == [row[:2] for row in self.episodes], "TensorBoard and episodes.csv differ")
+        speeds = [step for tag, step, _ in points if tag == "charts/SPS"]
+        check(speeds == sorted(set(speeds)), "a step is logged twice")
+        check(not list(self.folder.rglob("*.partial")), "a partial file is left")
+
+
+def soak(name: str, kills: int, top: Path, rng: random.Random) -> Counter[str]:
+    """Each start is forked from a process that has the libraries loaded, so that no kill is spent on imports."""
+    context = multiprocessing.get_context("forkserver")
+
+    def start(folder: Path, seconds: float | None) -> int | None:
+        process = context.Process(target=train, args=(name, folder, rng.choice([1e-9, 0.005])))
+        process.start()
+        process.join(seconds)
+        process.kill()
+        process.join()
+        return process.exitcode
+
+    for attempt in ("warm-up", "unbroken"):
+        began = time.monotonic()
+        check(start(top / f"{name}-{attempt}", None) == 0, f"{name} failed with no kill")
+    longest, unbroken = (time.monotonic() - began) / 2, _records.read_summary(top / f"{name}-unbroken") or {}
+
+    tally: Counter[str] = Counter()
+    while tally["Kills"] < kills:
+        audit, code = Audit(top / f"{name}-{tally['Runs finished']}"), None
+        while code != 0:
+            code = start(audit.folder, rng.uniform(0, longest) if tally["Kills"] < kills else None)
+            check(code in (0, -signal.SIGKILL), f"exit code {code}; see {audit.folder}.log")
+            audit.after_a_kill()
+            if code:
+                tally["Kills"] += 1
+                tally["While a file was half written"] += any(audit.folder.rglob("*.partial"))
+                tally["Before the first checkpoint"] += audit.step < 0
+                tally["After the last checkpoint"] += audit.step == unbroken["global_step"]
+        audit.at_the_end(unbroken)
+        tally["Runs finished"] += 1
+        print(f"{name}: {tally['Kills']} kills, {tally['Runs finished']} runs finished", flush=True)
+    return tally
+
+
+def memory(iterations: int, folder: Path) -> list[float]:
+    """PPO's peak resident memory so far, in MB, after each iteration at its defaults."""
+    args = scripts.load("ppo_procgen").Args()
+    rollout = args.num_envs * args.num_steps
+    flags = ["--no-cuda", "--total-timesteps", str((iterations + 1) * rollout), "--run-dir", str(folder)]
+    process = subprocess.Popen([sys.executable, "ppo_procgen.py", *flags], cwd=scripts.ROOT, stdout=subprocess.DEVNULL)
+    peaks: list[float] = []
+    try:
+        while len(peaks) < iterations:
+            time.sleep(5)
+            check(process.poll() is None, "PPO ended early")
+            if len(measure.logged_marks(folder)[1:] if _layout.event_files(folder) else []) > len(peaks):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peaks.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
+                now = psutil.Process(process.pid).memory_info().rss / 1e6
+                print(f"PPO, iteration {len(peaks)}: {now:,.0f} MB, peak {peaks[-1]:,.0f} MB", flush=True)
+    finally:
+        process.kill()
+        process.wait()
+    return peaks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100, help="for each script (default: 100)")
+    parser.add_argument("--iterations", type=int, default=30, help="of PPO, for its memory (default: 30)")
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+    top, rng = Path(tempfile.mkdtemp(prefix="soak-")), random.Random(args.seed)
+    print(f"{measure.hardware('cpu')}. The folders are left in {top}.", flush=True)
+    os.environ["XDG_STATE_HOME"] = str(top / "state")
+    multiprocessing.set_forkserver_preload([*scripts.names(), "torch._dynamo", "stable_baselines3", "benchmarks.soak"])
+    if args.kills > 0:
+        tallies = {name: soak(name, args.kills, top, rng) for name in scripts.names()}
+        columns = list(next(iter(tallies.values())))
+        print(markdown.table(["", *columns], [[name, *(tally[c] for c in columns)] for name, tally in tallies.items()]))
+        print("Every audit passed.", flush=True)
+    if args.iterations > 0:
+        peaks = memory(args.iterations, top / "memory")
+        half = len(peaks) // 2
+        growth = (peaks[-1] - peaks[half - 1]) / (len(peaks) - half)
+        print(f"PPO's peak: {peaks[-1]:,.0f} MB. It grew by {growth:.1f} MB an iteration over the second half.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""A loss on a CPU, taken in cache-sized pieces with one to a core, that behaves like the loss of the whole batch."""
+
+import functools
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from cleanrl_utils.accelerate._probe import has_rows, leaves_of, require_mean_over_samples, rows
+from cleanrl_utils.accelerate._trace import Unfit
+from cleanrl_utils.system._console import say
+
+Stats = dict[str, Tensor]
+PROBE_EVERY = 100  # calls
+
+
+class InPieces:
+    """Adding up pieces is right only for a mean over samples that do not interact. A probe finds out whether the
+    function is one, at first and from time to time; any other is taken whole.
+    """
+
+    def __init__(self, function: Callable[..., Stats], size: int, threads: int, tolerance: float) -> None:
+        self.__wrapped__, self.size, self.threads, self.tolerance = function, size, threads, tolerance
+        self.cause = ""
+        self._calls = 0
+        self._nodes = 0  # in the backward graph, at the last probe
+
+    def __call__(self, *args: Any) -> Stats:
+        lengths = {len(leaf) for leaf in tree_leaves(args) if has_rows(leaf)}
+        is_plain = torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")  # threads inherit neither
+        if not self.cause and is_plain and max(lengths, default=0) > self.size:
+            try:
+                if len(lengths) > 1:
+                    raise Unfit("is given tensors of different lengths")
+                if any(isinstance(leaf, np.ndarray) or _is_differentiable(leaf) for leaf in tree_leaves(args)):
+                    raise Unfit("is given an array, or a tensor that requires a gradient")
+                return self._in_pieces(args, lengths.pop())
+            except Unfit as cause:
+                self.cause = str(cause)
+                say(f"The loss is taken whole, which on a CPU is slower and needs more memory: it {cause}.")
+        return self.__wrapped__(*args)
+
+    def _in_pieces(self, args: tuple[Any, ...], length: int) -> Stats:
+        is_probed = self._calls % PROBE_EVERY == 0
+        self._calls += 1
+        if is_probed:
+            require_mean_over_samples(self.__wrapped__, args, length, self.tolerance)
+
+        def differentiate(start: int) -> tuple[Stats, Iterable[tuple[Tensor, Tensor | None]], int]:
+            share = min(self.size, length - start) / length
+            stats = self.__wrapped__(*rows(args, start, start + self.size))
+            leaves, nodes = leaves_of(stats.values())
+            gradients = torch.autograd.grad(stats["loss"] * share, leaves, allow_unused=True)
+            shares = {name: value.detach() * share for name, value in stats.items()}
+            return shares, zip(leaves, gradients, strict=True), nodes
+
+        totals: Stats = {}
+        sums: dict[Tensor, Tensor | None] = {}
+        for stats, gradients, nodes in self._map(differentiate, range(0, length, self.size)):  # noqa: B007
+            totals = {name: totals.get(name, 0) + value for name, value in stats.items()}
+            for leaf, gradient in gradients:
+                total = sums.setdefault(leaf, None)
+                if gradient is not None:  # added in the leaf's layout, and in order, so that a seed repeats
+                    sums[leaf] = (torch.zeros_like(leaf) if total is None else total).add_(gradient)
+        if nodes != self._nodes and not is_probed:  # a new term has come in
+            require_mean_over_samples(self.__wrapped__, args, length, self.tolerance)
+        self._nodes = nodes
+        values = _Summed.apply(totals, list(sums.values()), lambda: self.__wrapped__(*args), *sums)
+        return dict(zip(totals, values, strict=True))
+
+    def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
+        if self.threads == 1:
+            yield from map(function, items)
+            return
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # the caller adds up the results, and its idle helpers would spin on the busy cores
+        try:
+            yield from _workers(self.threads).map(function, items)
+        finally:
+            torch.set_num_threads(threads)
+
+
+class _Summed(torch.autograd.Function):
+    """Hands autograd the pieces' summed gradient of "loss". For any other derivative, it runs the whole batch."""
+
+    @staticmethod
+    def forward(ctx: Any, totals: Stats, gradients: list[Any], whole: Callable[[], Stats], *leaves: Tensor) -> Any:
+        ctx.names, ctx.gradients, ctx.whole = list(totals), gradients, whole
+        ctx.save_for_backward(*leaves)
+        ctx.set_materialize_grads(False)
+        return tuple(totals.values())
+
+    @staticmethod
+    def backward(ctx: Any, *weights: Tensor | None) -> Any:
+        leaves, twice = ctx.saved_tensors, torch.is_grad_enabled()
+        asked = {name: weight for name, weight in zip(ctx.names, weights, strict=True) if weight is not None}
+        if list(asked) == ["loss"] and not twice:
+            return None, None, None, *(None if total is None else total * asked["loss"] for total in ctx.gradients)
+        with torch.enable_grad():
+            stats = ctx.whole()
+            total: Any = sum(stats[name] * weight for name, weight in asked.items())
+            return None, None, None, *torch.autograd.grad(total, leaves, allow_unused=True, create_graph=twice)
+
+
+def _is_differentiable(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad
+
+
+@functools.cache
+def _workers(threads: int) -> ThreadPoolExecutor:
+    def use_one_thread() -> None:
+        torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
+        torch.set_num_threads(1)
+
+    return ThreadPoolExecutor(threads, initializer=use_one_thread)

@@ -1,0 +1,136 @@
+"""Getting data to the device in few transfers, and room for frames there."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cleanrl_utils import checks
+from cleanrl_utils.system._console import say
+
+HOST = torch.device("cpu")
+ALIGNMENT = 64  # bytes; compiled kernels assume 16
+
+
+class Rows:
+    """`source[ids]`, not yet gathered. A captured function receives the tensor, and gathers it in its own launch."""
+
+    __slots__ = ("ids", "source")
+
+    def __init__(self, source: Tensor, ids: np.ndarray) -> None:
+        self.source, self.ids = source, ids
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name}: on a GPU, these frames become a tensor inside `update`; change them there")
+
+
+def gather(source: Tensor, ids: Tensor) -> Tensor:
+    return source.index_select(0, ids.flatten()).unflatten(0, ids.shape)
+
+
+def on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _ship(block: Tensor, device: torch.device, out: Tensor | None) -> Tensor:
+    """Every transfer to a device ends here."""
+    return block.to(device, non_blocking=True) if out is None else out.copy_(block, non_blocking=True)
+
+
+def _staging(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """torch reuses a pinned block once its copy has finished. NumPy fills it, as torch would wake its threads."""
+    return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+@functools.cache
+def _torch_type(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def upload(array: np.ndarray | Tensor, device: torch.device, out: Tensor | None = None) -> Tensor:
+    """`array` on `device`, or copied into `out`, without waiting. On the CPU the result shares its memory."""
+    if device == HOST or (out is not None and on_host(out)):
+        tensor = torch.from_numpy(np.asarray(array, order="C")) if isinstance(array, np.ndarray) else array.cpu()
+        return tensor if out is None else out.copy_(tensor)
+    if isinstance(array, Tensor):
+        if not on_host(array):
+            return array if out is None else out.copy_(array)
+        if array.requires_grad or array.dtype == torch.bfloat16:  # NumPy has neither
+            return _ship(array, device, out)
+        array = array.numpy()
+    block = _staging(array.shape, _torch_type(array.dtype), device)
+    block.numpy()[...] = array
+    return _ship(block, device, out)
+
+
+class Parcel:
+    """The layout that takes arrays like these to a device in one transfer."""
+
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self.places, self.size = [], 0
+        for array in arrays:
+            self.places.append((array.shape, array.dtype, self.size, array.nbytes))
+            self.size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+
+    def send(self, arrays: Sequence[np.ndarray], device: torch.device, out: Tensor | None = None) -> Tensor:
+        block = _staging([self.size], torch.uint8, device)
+        memory = block.numpy()
+        for array, (shape, dtype, start, _) in zip(arrays, self.places, strict=True):
+            np.ndarray(shape, dtype, memory, start)[...] = array
+        return _ship(block, device, out)
+
+    def open(self, block: Tensor) -> list[Tensor]:
+        """The arrays, as views of a block that was sent."""
+        return [
+            block[start : start + size].view(_torch_type(dtype)).view(shape)
+            for shape, dtype, start, size in self.places
+        ]
+
+
+def host_array(leaf: object) -> np.ndarray | None:
+    """What has to travel for `leaf` to reach a device, if anything."""
+    if isinstance(leaf, np.ndarray):
+        return leaf
+    if isinstance(leaf, Rows):
+        return leaf.ids
+    return leaf.numpy() if isinstance(leaf, Tensor) and on_host(leaf) and not leaf.requires_grad else None
+
+
+def deliver(leaves: Sequence[Any], device: torch.device) -> list[Any]:
+    """`leaves` with every array, host tensor and `Rows` as a tensor on `device`, in one transfer at most."""
+    found = {} if device == HOST else {i: a for i, a in enumerate(map(host_array, leaves)) if a is not None}
+    if len(found) > 1:
+        parcel = Parcel(list(found.values()))
+        sent = dict(zip(found, parcel.open(parcel.send(list(found.values()), device)), strict=True))
+    else:
+        sent = {i: upload(array, device) for i, array in found.items()}
+    delivered = []
+    for i, leaf in enumerate(leaves):
+        if i in sent:
+            leaf = gather(leaf.source, sent[i]) if isinstance(leaf, Rows) else sent[i]
+        delivered.append(upload(leaf, device) if isinstance(leaf, np.ndarray) else leaf)
+    return delivered
+
+
+def zeros(shape: Sequence[int], dtype: Any, device: torch.device, spare: float) -> tuple[Tensor, torch.device]:
+    """Zeros on `device` if `spare` bytes are then still free there, else in host memory; and where they are.
+
+    It allocates first and looks afterwards, since other runs on the same GPU may be allocating too.
+    """
+    if device != HOST:
+        try:
+            tensor = torch.zeros(shape, dtype=_torch_type(np.dtype(dtype)), device=device)
+            if device.type != "cuda" or torch.cuda.mem_get_info(device)[0] >= spare:
+                return tensor, device
+            del tensor
+        except torch.OutOfMemoryError:
+            pass
+        torch.cuda.empty_cache()
+        size = np.prod(shape, dtype=float) * np.dtype(dtype).itemsize
+        checks.fits_in_memory({"the number of frames kept, which do not fit on the GPU either": size})
+        say(f"{size / 1e9:.1f} GB of frames do not fit on the GPU, so they stay in host memory.")
+    # The kernel hands out pages as they are first written. NumPy asks for huge ones, which keeps random reads fast.
+    return torch.from_numpy(np.zeros(shape, dtype)), HOST

@@ -1,0 +1,71 @@
+"""All that the package knows about a training script. docs/architecture.md explains it.
+
+A script defines four names, and passes its `globals()` to `Run`:
+
+- `Args`: a dataclass with defaults, which has the fields of `Flags`.
+- `make_envs(args, seeds, video_name=None)`: a vector environment with a game per seed, which resets in the same
+  step and reports each whole episode in `infos["episode"]`.
+- `make_network(args, envs)`: the module whose weights are the model.
+- `make_policy(args, network, seeds)`: a `Policy` for new games, one per seed.
+"""
+
+from typing import Annotated, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+_T = TypeVar("_T")
+_FREE = object()
+
+Free: TypeAlias = Annotated[_T, _FREE]
+"""Marks a flag that does not change learning, as in `log_every: Free[int] = 1000`.
+
+It may change on a resume, and does not make another experiment in a report.
+"""
+
+
+class Policy(Protocol):
+    """How an agent acts in evaluation and in `enjoy`. Any memory belongs here, indexed by game."""
+
+    def __call__(self, obs: Tensor, games: np.ndarray, firsts: np.ndarray, /) -> np.ndarray | Tensor:
+        """An action for each row of `obs`, which is on the network's device.
+
+        `games` gives each row's index in `seeds`; a game that is over has no row. `firsts` is true where the row
+        opens an episode or a life.
+        """
+
+
+class Flags(Protocol):
+    """The fields of `Args` that the package reads.
+
+    Where a script has them, it also reads `env_backend` and `eval_epsilon` (Atari), and `distribution_mode`,
+    `num_levels` and `start_level` (Procgen), and checks the ranges of `gamma` and `learning_rate`.
+    """
+
+    exp_name: str
+    seed: int
+    env_id: str
+    num_envs: int
+    total_timesteps: int
+
+    cuda: bool
+    torch_deterministic: bool
+    precision: str | None
+    compile: bool
+    cuda_graphs: bool
+
+    track: bool
+    wandb_project_name: str
+    wandb_entity: str | None
+    capture_video: bool
+
+    save_model: bool
+    upload_model: bool
+    hf_entity: str
+    load_model: str | None
+
+    run_dir: str | None
+    resume: str | None
+    checkpoint_minutes: float
+    eval_every: int | None
+    eval_episodes: int

@@ -1,0 +1,113 @@
+"""The one evaluation loop. A script's `make_envs` gives the games, and its `make_policy` the actions."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cleanrl_utils import seeding, video
+from cleanrl_utils.envs import _reports, _suites, procgen
+from cleanrl_utils.errors import require
+from cleanrl_utils.evals import Evaluation, playing
+from cleanrl_utils.system import signals
+
+Show = Callable[[Any], None]
+
+
+def evaluate(
+    script: Any, args: Any, network: nn.Module, video_name: str | None = None, suite: _suites.Suite | None = None
+) -> Evaluation:
+    """Play the training levels and, if they are limited, levels outside them."""
+    evaluation = play(script, args, network, video_name, suite=suite)
+    if getattr(args, "num_levels", 0) and hasattr(args, "start_level"):
+        unseen = copy.copy(args)
+        vars(unseen)["num_levels"], vars(unseen)["start_level"] = procgen.held_out(args.num_levels, args.start_level)
+        evaluation.held_out = play(script, unseen, network, suite=suite)
+    return evaluation
+
+
+def play(
+    script: Any,
+    args: Any,
+    network: nn.Module,
+    video_name: str | None = None,
+    show: Show | None = None,
+    suite: _suites.Suite | None = None,
+) -> Evaluation:
+    """Play `args.eval_episodes` games. With `show`, they are played one by one and it is given every screen."""
+    require(args.eval_episodes >= 1, f"--eval-episodes must be 1 or more, not {args.eval_episodes}")
+    suite, args = suite or _suites.identify(args.env_id)[0], for_evaluation(args)
+    seeds = seeding.derive(args.seed, args.eval_episodes, "evaluation")
+    evaluation, at_once = Evaluation(), 1 if show else suite.games_at_once
+    for first in range(0, len(seeds), at_once):
+        own_seeds, tables = seeds[first : first + at_once], []
+        with playing(network) as device, ExitStack() as stack:
+            seeding.seed_everything(own_seeds[0])  # for a network or a wrapper that draws from the global streams
+            for start in range(0, len(own_seeds), suite.games_per_env):
+                table_seeds = own_seeds[start : start + suite.games_per_env]
+                envs = script.make_envs(args, table_seeds)
+                if video_name is not None and first == start == 0:
+                    envs = video.RecordFirstEnv(envs, video_name, episodes=1)
+                tables.append(_Table(stack.enter_context(closing(envs)), table_seeds, start, suite))
+            _play_out(tables, script.make_policy(args, network, own_seeds), device, show)
+        for table in tables:
+            evaluation.add(list(zip(table.returns.tolist(), table.lengths.tolist(), table.cut.tolist(), strict=True)))
+    return evaluation
+
+
+def for_evaluation(args: Any) -> Any:
+    """Atari is evaluated on the wrappers that published scores use."""
+    args = copy.copy(args)
+    if getattr(args, "env_backend", None) == "envpool" and _suites.identify(args.env_id)[0] is _suites.ATARI:
+        vars(args)["env_backend"] = "gymnasium"
+    return args
+
+
+def _play_out(tables: list["_Table"], policy: Any, device: torch.device, show: Show | None) -> None:
+    while tables := [table for table in tables if table.going.any()]:
+        signals.raise_if_received()
+        if show:
+            show(tables[0].envs.render()[0])
+        rows = [(table.obs[table.going], table.games[table.going], table.firsts[table.going]) for table in tables]
+        obs, games, firsts = map(np.concatenate, zip(*rows, strict=True))
+        actions = act(policy, torch.from_numpy(obs).to(device), games, firsts)
+        for table in tables:
+            table.step(actions[np.isin(games, table.games)])
+
+
+def act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    actions = policy(obs, games, firsts)
+    actions = actions.cpu().numpy() if isinstance(actions, Tensor) else np.asarray(actions)
+    require(actions.shape[:1] == games.shape, f"the policy gave actions of {actions.shape} for {len(games)} games")
+    return actions
+
+
+class _Table:
+    """A vector environment, of which each game's first whole episode counts."""
+
+    def __init__(self, envs: Any, seeds: list[int], first_game: int, suite: _suites.Suite) -> None:
+        count = len(seeds)
+        require(envs.num_envs == count, f"make_envs gave {envs.num_envs} games for {count} seeds; make one per seed")
+        self.envs, self.suite, self.games = envs, suite, first_game + np.arange(count)
+        self.obs, _ = envs.reset(seed=seeds)
+        self.actions = np.zeros(envs.action_space.shape, envs.action_space.dtype)
+        self.returns, self.lengths = np.zeros(count), np.zeros(count, int)
+        self.going, self.firsts, self.cut = np.ones(count, bool), np.ones(count, bool), np.zeros(count, bool)
+
+    def step(self, actions: np.ndarray) -> None:
+        self.actions[self.going] = actions
+        self.obs, rewards, terminations, truncations, infos = self.envs.step(self.actions)
+        self.firsts = terminations | truncations
+        self.returns += self.going * rewards
+        self.lengths += self.going
+        over = self.firsts & (not self.suite.has_lives)
+        for game, score, _ in reversed(_reports(infos)):  # a report has the raw score, whatever the rewards were
+            if self.going[game]:
+                self.returns[game], over[game] = score, True
+        is_endless = ~over & (self.lengths >= self.suite.max_steps)
+        self.cut |= self.going & ((over & truncations) | is_endless)
+        self.going &= ~(over | is_endless)
