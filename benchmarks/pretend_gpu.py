@@ -1,0 +1,100 @@
+"""The CUDA path on a CPU, with real numbers. Tests and the rehearsal of the GPU check use it.
+
+The device is `cpu:0`, to which torch copies as to any other. Host memory is what NumPy shares, which torch marks
+as not resizable. A graph is a recording of operators: Python does not run again and scalars stay frozen, as in a
+CUDA graph. It shows nothing about kernels, streams or pinned memory.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from cleanrl_utils.accelerate import Accelerator, _trace, _transfer
+
+DEVICE = torch.device("cpu", 0)
+
+
+def on_host(tensor: Tensor) -> bool:
+    return not tensor.untyped_storage().resizable()
+
+
+class FrozenGraph(_trace.Observer):
+    counts: Counter[str]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[tuple[Any, Sequence[Any], dict[str, Any], list[Any]]] = []
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    def see(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if _trace.reads_values(operator, args):
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        self._overwritten += [(tensor, tensor.clone()) for tensor in _trace.written(operator, args, kwargs)]
+        result = super().see(operator, args, kwargs)
+        if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
+            # Aliases, so that autograd, which counts references, does what it would do unobserved.
+            args, kwargs, made = torch.utils._pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
+            self.steps.append((operator, args, kwargs, _trace.flat(made)))
+        return result
+
+    @contextlib.contextmanager
+    def capturing(self, **options: Any) -> Iterator[None]:
+        """A real capture executes nothing, so what this one executes is undone."""
+        try:
+            with torch.random.fork_rng(devices=[]), self.observing():
+                yield
+        finally:
+            while self._overwritten:
+                tensor, values = self._overwritten.pop()
+                tensor.data.copy_(values)
+
+    @torch.no_grad()
+    def replay(self) -> None:
+        self.counts["launches"] += 1
+        for operator, args, kwargs, places in self.steps:
+            for place, result in zip(places, _trace.flat(operator(*args, **kwargs)), strict=True):
+                if isinstance(result, Tensor) and _trace.memory(result) != _trace.memory(place):
+                    place.copy_(result)
+
+
+@contextlib.contextmanager
+def pretending() -> Iterator[Counter[str]]:
+    """Inside, `--cuda` and `--cuda-graphs` take effect. Gives the running count of uploads, launches and waits."""
+    counts = FrozenGraph.counts = Counter[str]()
+    set_up, ship, to_float = Accelerator.__init__, _transfer._ship, Tensor.__float__
+
+    def set_up_pretended(self: Accelerator, args: Any) -> None:
+        set_up(self, args)
+        if args.cuda:
+            self.device, self.graphs, self.notes = DEVICE, args.cuda_graphs, ["The GPU is pretended."]
+
+    def counted(name: str, function: Any) -> Any:
+        def wrapped(*args: Any) -> Any:
+            counts[name] += 1
+            return function(*args)
+
+        return wrapped
+
+    download = counted("waits", Tensor.clone)
+    replacements = [
+        (Accelerator, "__init__", set_up_pretended),
+        (_transfer, "on_host", on_host),
+        (_transfer, "_ship", counted("uploads", ship)),
+        (Tensor, "cpu", lambda tensor: tensor if on_host(tensor) else download(tensor)),
+        (Tensor, "__float__", counted("waits", to_float)),
+        (torch.cuda, "is_available", lambda: False),
+        (torch.cuda, "synchronize", counted("waits", lambda: None)),
+        (torch.cuda, "Stream", object),
+        (torch.cuda, "stream", contextlib.nullcontext),
+        (torch.cuda, "CUDAGraph", FrozenGraph),
+        (torch.cuda, "graph", FrozenGraph.capturing),
+    ]
+    with contextlib.ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(mock.patch.object(*replacement))
+        yield counts
