@@ -5,10 +5,12 @@ run, a graph's launch is empty, and frames are not really copied on the device. 
 """
 
 import contextlib
+import copy
 import functools
 import json
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,6 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks import scripts
 from cleanrl_utils import accelerate, ring
-from cleanrl_utils.envs.pool import PoolEnv
 from cleanrl_utils.run import Run
 
 DEVICE = torch.device("cpu", 0)
@@ -67,6 +68,7 @@ def empty_the_device(clock: Clock) -> None:
     skip_for_frames("__setitem__", lambda self, where, source: self[where])
     skip_for_frames("index_select", lambda self, _, rows: self.new_empty((len(rows), *self.shape[1:])))
     skip_for_frames("to", lambda self, kind, *rest: torch.empty_like(self) if kind == DEVICE else self.float())
+    Tensor.lerp_ = lambda self, *_: self  # type: ignore[method-assign,assignment]  # a target network's arithmetic
     graph = type("Graph", (), {"replay": lambda self: None})
     cuda = {"Stream": object, "CUDAGraph": graph, "synchronize": lambda: None, "is_available": lambda: False}
     vars(torch.cuda).update(cuda, stream=contextlib.nullcontext, graph=lambda *_, **__: contextlib.nullcontext())
@@ -83,7 +85,7 @@ def empty_the_device(clock: Clock) -> None:
     accelerate.Accelerator.capture = capture_brief  # type: ignore[method-assign]
     after(accelerate.Accelerator, "__init__", lambda self: vars(self).update(device=DEVICE, graphs=True))
     if hasattr(accelerate, "_transfer"):
-        accelerate._trace.LIBRARIES |= {"__main__"}  # a graph is to watch the script, and not this clock
+        accelerate._trace.LIBRARIES |= {"__main__", "benchmarks"}  # a graph is to watch the script, and not this clock
         ring.FrameRing.confirm = lambda *_: None  # type: ignore[method-assign,assignment]  # it ends in the warm-up
         vars(accelerate._transfer)["on_host"] = lambda tensor: not tensor.untyped_storage().resizable()
     else:
@@ -104,20 +106,51 @@ def take_version_1_down_its_cuda_path() -> None:
     accelerate.Accelerator.release_cores = lambda self: None  # type: ignore[method-assign]
 
 
+def play_ahead(envs: Any, twin: Any, clock: Clock) -> None:
+    """`envs` gets its emulators' results from `twin`, which plays a window at a time, at random.
+
+    Beside a GPU the host has a core to itself. On a few cores, emulating between steps would empty its caches.
+    """
+    results: deque[Any] = deque()
+    receive = twin.pool._recv
+
+    def record() -> Any:
+        results.append(copy.deepcopy(result := receive()))
+        return result
+
+    def replay() -> Any:
+        for _ in range(0 if results else WINDOW):
+            twin.step(twin.action_space.sample())
+        return results.popleft()
+
+    twin.pool._recv = record
+    twin.reset()
+    twin.action_space.seed(0)
+    envs.pool._reset = envs.pool._send = lambda _: None
+    envs.pool._recv = clock.pausing(replay)
+
+
 def main() -> None:
-    name, windows, out = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])
+    name, windows, games, out = sys.argv[1], int(sys.argv[2]), sys.argv[3], Path(sys.argv[4])
     clock, script = Clock(), scripts.load(name)
     torch.set_num_threads(1)
     empty_the_device(clock)
+    make_envs = script.make_envs
 
-    def leave_out_the_games(envs: PoolEnv) -> None:
-        envs.pool._send, envs.pool._recv = clock.pausing(envs.pool._send), clock.pausing(envs.pool._recv)
+    def make_untimed_envs(*args: Any) -> Any:
+        envs = make_envs(*args)
+        if games == "live":
+            envs.pool._send, envs.pool._recv = clock.pausing(envs.pool._send), clock.pausing(envs.pool._recv)
+        else:
+            play_ahead(envs, make_envs(*args), clock)
+        return envs
 
-    after(PoolEnv, "__init__", leave_out_the_games)
+    vars(script)["make_envs"] = make_untimed_envs
     after(Run, "log_episodes", lambda _: clock.marks.append(time.perf_counter() - clock.paused))
     num_envs = script.Args().num_envs
     settings = {"total_timesteps": (windows + 2) * WINDOW * num_envs, "run_dir": str(out.with_suffix(""))}
-    script.train(script.Args(**scripts.flags_of(script, **settings, learning_starts=64, buffer_size=4000, start_e=0.01)))
+    flags = scripts.flags_of(script, **settings, learning_starts=64, buffer_size=4000, start_e=0.01)
+    script.train(script.Args(**flags))
     times = np.diff(clock.marks[2 * WINDOW - 1 :: WINDOW]) / WINDOW
     out.write_text(json.dumps({"num_envs": num_envs, "seconds": times.tolist()}))
 

@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from cleanrl_utils import _script, distributed
 from cleanrl_utils._released.methods import AcceleratorMethods
@@ -122,8 +121,8 @@ class Accelerator(AcceleratorMethods):
 
         @functools.wraps(function)
         def on_device(*inputs: Any, **options: Any) -> Any:
-            leaves, layout = tree_flatten(inputs)
-            return function(*tree_unflatten(_transfer.deliver(leaves, self.device), layout), **options)
+            leaves, layout = _transfer.flatten(inputs)
+            return function(*layout.unflatten(_transfer.deliver(leaves, self.device)), **options)
 
         return on_device
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor
 
@@ -25,6 +26,11 @@ class Rows:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{name}: on a GPU, these frames become a tensor inside `update`; change them there")
+
+
+def flatten(nest: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    """The values in nested tuples, lists and dicts, and the way back. torch's own takes several times as long."""
+    return optree.tree_flatten(nest, none_is_leaf=True)
 
 
 def gather(source: Tensor, ids: Tensor) -> Tensor:

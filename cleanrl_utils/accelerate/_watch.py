@@ -36,19 +36,21 @@ class Watch:
             self._seen: set[int] = set()
             for root in roots:
                 self._visit(root, type(root).__name__)
-        self._columns: list[Any] = [
-            (read, *([slot[i] for slot in slots.values()] for i in range(3)))
-            for read, slots in ((getattr, self._attributes), (operator.getitem, self._items))
-        ]
+        (self._owners, self._fields, attributes), (self._maps, self._keys, items) = (
+            [[slot[i] for slot in slots.values()] for i in range(3)] for slots in (self._attributes, self._items)
+        )
+        self._values = attributes + items
         self._holders = [holder for holder, _, _ in self._sized.values()]
         self._lengths = list(map(len, self._holders))
 
     def change(self) -> str:
         """The first value that is no longer what it was, in words; or nothing."""
-        with contextlib.suppress(LookupError, AttributeError, ValueError):
-            same = (all(map(operator.is_, map(read, at, key), value)) for read, at, key, value in self._columns)
-            if all(same) and list(map(len, self._holders)) == self._lengths:
+        try:
+            now = [*map(getattr, self._owners, self._fields), *map(operator.getitem, self._maps, self._keys)]
+            if all(map(operator.is_, now, self._values)) and list(map(len, self._holders)) == self._lengths:
                 return ""
+        except (LookupError, AttributeError, ValueError):
+            pass
         for read, slots in ((getattr, self._attributes), (operator.getitem, self._items)):
             for holder, key, old, name in slots.values():
                 try:

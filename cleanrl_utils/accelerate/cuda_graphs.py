@@ -5,9 +5,10 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from optree import PyTreeSpec
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from cleanrl_utils.accelerate import _trace, _transfer
 from cleanrl_utils.accelerate._trace import Trace, Unfit
@@ -40,7 +41,7 @@ class Graphed:
 
     def __call__(self, *inputs: Any) -> Any:
         self.calls += 1
-        leaves, layout = tree_flatten(inputs)
+        leaves, layout = _transfer.flatten(inputs)
         if not self.cause:
             try:
                 graph = self._graph_for(leaves, layout)
@@ -48,17 +49,16 @@ class Graphed:
                 self._give_up(cause)
             else:
                 return self._run(graph, leaves)
-        return self.function(*tree_unflatten(_transfer.deliver(leaves, self.device), layout))
+        return self.function(*layout.unflatten(_transfer.deliver(leaves, self.device)))
 
-    def _graph_for(self, leaves: list[Any], layout: TreeSpec) -> "_Graph":
+    def _graph_for(self, leaves: list[Any], layout: PyTreeSpec) -> "_Graph":
         if self._watch and (change := self._watch.change()):
             raise Unfit(f"reads {change}; hold what changes in a tensor, in place, or pass it in as an array")
         key = tuple(map(_kind, leaves))
-        if key not in self._graphs:
+        if (graph := self._graphs.get(key)) is None:
             if len(self._graphs) == _MOST_SHAPES:
                 raise Unfit("is given shapes or Python values that keep changing; pass arrays of fixed shapes")
-            self._graphs[key] = _Graph(self.function, leaves, layout, self.device, self.stream)
-        graph = self._graphs[key]
+            graph = self._graphs[key] = _Graph(self.function, leaves, layout, self.device, self.stream)
         if graph.layout != layout:
             raise Unfit("is given its arguments in changing forms")
         if graph.calls == WARM_UP_CALLS:
@@ -78,7 +78,7 @@ class Graphed:
             outputs = graph.replay()
         return graph.unload(leaves, *outputs)
 
-    def _checked_call(self, graph: "_Graph") -> tuple[list[Any], TreeSpec]:
+    def _checked_call(self, graph: "_Graph") -> tuple[list[Any], PyTreeSpec]:
         generators = self._watch.generators if self._watch else []
         before = _trace.host_random_state(generators)
         outputs = graph.call(trace := Trace())
@@ -103,12 +103,12 @@ def _kind(leaf: Any) -> Any:
     """All of an argument that a graph fixes."""
     if isinstance(leaf, _transfer.Rows):
         return id(leaf.source), leaf.ids.shape
+    if isinstance(leaf, np.ndarray):
+        return leaf.shape, leaf.dtype
     if isinstance(leaf, Tensor):
         if leaf.requires_grad:
             raise Unfit("is given a tensor that requires a gradient")
         return leaf.shape, leaf.dtype, _transfer.on_host(leaf)
-    if (array := _transfer.host_array(leaf)) is not None:
-        return array.shape, array.dtype.str
     return leaf if isinstance(leaf, bool | int | float | str) else id(leaf)
 
 
@@ -116,7 +116,7 @@ class _Graph:
     """The function on inputs of one set of shapes, which always lie at the same addresses."""
 
     def __init__(
-        self, function: Callable[..., Any], leaves: list[Any], layout: TreeSpec, device: torch.device, stream: Any
+        self, function: Callable[..., Any], leaves: list[Any], layout: PyTreeSpec, device: torch.device, stream: Any
     ) -> None:
         self.function, self.layout, self.device, self.stream = function, layout, device, stream
         self.calls = self.last_check = 0
@@ -142,19 +142,19 @@ class _Graph:
         for i in self._copied:
             self._inputs[i].copy_(leaves[i])
 
-    def unload(self, leaves: list[Any], outputs: list[Any], layout: TreeSpec) -> Any:
+    def unload(self, leaves: list[Any], outputs: list[Any], layout: PyTreeSpec) -> Any:
         for i in self._returned:
             leaves[i].copy_(self._inputs[i])
         # The next call overwrites the originals.
-        return tree_unflatten([value.clone() if isinstance(value, Tensor) else value for value in outputs], layout)
+        return layout.unflatten([value.clone() if isinstance(value, Tensor) else value for value in outputs])
 
     def _apply(self) -> Any:
         inputs = [
             _transfer.gather(self._sources[i], x) if i in self._sources else x for i, x in enumerate(self._inputs)
         ]
-        return self.function(*tree_unflatten(inputs, self.layout))
+        return self.function(*self.layout.unflatten(inputs))
 
-    def call(self, trace: Trace | None = None) -> tuple[list[Any], TreeSpec]:
+    def call(self, trace: Trace | None = None) -> tuple[list[Any], PyTreeSpec]:
         """An ordinary call. It uses the stream that is captured, on which cuDNN and the optimiser must set up."""
         versions = [self._inputs[i]._version for i in self._copied]
         torch.cuda.synchronize()
@@ -162,7 +162,7 @@ class _Graph:
             outputs = self._apply()
         torch.cuda.synchronize()
         self._returned = [i for i, old in zip(self._copied, versions, strict=True) if self._inputs[i]._version != old]
-        return tree_flatten(outputs)
+        return _transfer.flatten(outputs)
 
     def accept(self, trace: Trace, outputs: list[Any]) -> None:
         """Take `trace` as what the graph does, unless no graph could do it or an earlier call did otherwise."""
@@ -187,7 +187,7 @@ class _Graph:
         before = {tensor: tensor.grad for tensor in self._parameters}
         try:
             with _capturing(self._graph, self.stream):
-                self._outputs = tree_flatten(self._apply())
+                self._outputs = _transfer.flatten(self._apply())
         except Exception as error:
             with contextlib.suppress(Exception), _capturing(torch.cuda.CUDAGraph(), self.stream):
                 self._block.zero_()  # only a capture that ends well puts the random generator back to ordinary use
@@ -195,7 +195,7 @@ class _Graph:
             raise Unfit(f"could not be captured ({(str(first).strip() or repr(first)).splitlines()[0]})") from None
         self._gradients = [(tensor, tensor.grad) for tensor, old in before.items() if tensor.grad is not old]
 
-    def replay(self) -> tuple[list[Any], TreeSpec]:
+    def replay(self) -> tuple[list[Any], PyTreeSpec]:
         self._graph.replay()
         for parameter, gradient in self._gradients:  # an ordinary call, or `zero_grad`, may have pointed it elsewhere
             if parameter.grad is not gradient:

@@ -3,8 +3,7 @@
 import sys
 import time
 from collections import deque
-
-from tqdm import tqdm
+from datetime import timedelta
 
 LINE_SECONDS = 30
 
@@ -15,16 +14,19 @@ class Progress:
         self.returns: deque[float] = deque(maxlen=100)
         self._step = step
         self._last_line = time.monotonic()
-        self._bar = tqdm(
-            total=total,
-            initial=step,
-            disable=not sys.stderr.isatty(),
-            bar_format="{percentage:3.0f}%|{bar}| {desc}",
-            desc="starting",
-            dynamic_ncols=True,
-            mininterval=0.5,
-            miniters=0,
-        )
+        self._bar = None
+        if sys.stderr.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                total=total,
+                initial=step,
+                bar_format="{percentage:3.0f}%|{bar}| {desc}",
+                desc="starting",
+                dynamic_ncols=True,
+                mininterval=0.5,
+                miniters=0,
+            )
         self._samples = deque([(self._last_line, step)], maxlen=600)  # a second or more apart
 
     def update(self, step: int) -> None:
@@ -35,7 +37,7 @@ class Progress:
     def _show(self, line_seconds: float) -> None:
         now, step = time.monotonic(), self._step
         self._samples.append((now, step))
-        if not self._bar.disable:
+        if self._bar is not None:
             self._bar.n = min(step, self.total)
             self._bar.set_description_str(self._describe())
         elif now - self._last_line >= line_seconds:
@@ -45,7 +47,7 @@ class Progress:
     def _describe(self) -> str:
         (then, first), (now, step) = self._samples[0], self._samples[-1]
         rate = (step - first) / max(now - then, 1e-9)
-        left = tqdm.format_interval(max(0, self.total - step) / rate) if rate else "?"
+        left = timedelta(seconds=min(max(0, self.total - step) // rate, 1e12)) if rate else "?"
         recent = f", return {sum(self.returns) / len(self.returns):.2f}" if self.returns else ""
         return f"step {step:,}/{self.total:,}, {rate:,.0f} steps/s, {left} left{recent}"
 
@@ -54,4 +56,5 @@ class Progress:
         self.close()
 
     def close(self) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tqdm import tqdm
-
 
 def say(message: str) -> None:
     """Print a line without breaking the progress bar."""
-    tqdm.write(message)
+    write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print  # only a terminal has a bar
+    write(message)
     sys.stdout.flush()
 
 

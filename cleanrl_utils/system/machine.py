@@ -6,8 +6,6 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
@@ -26,15 +24,18 @@ def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
 
 def memory_limit() -> int:
     limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().total, *(int(limit) for (limit,) in limits if limit.isdigit()), *_ulimits()])
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([total, *(int(limit) for (limit,) in limits if limit.isdigit()), *_ulimits()])
 
 
 def _ulimits() -> Iterator[int]:
     """`ulimit -d` and `-v`, less what they count that is reserved and not in use."""
-    memory = psutil.Process().memory_info()
-    for kind, counted in ((resource.RLIMIT_DATA, getattr(memory, "data", 0)), (resource.RLIMIT_AS, memory.vms)):
+    for kind, counted in ((resource.RLIMIT_DATA, "data"), (resource.RLIMIT_AS, "vms")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            yield limit - max(0, counted - memory.rss)
+            import psutil
+
+            memory = psutil.Process().memory_info()
+            yield limit - max(0, getattr(memory, counted, 0) - memory.rss)
 
 
 def core_ids() -> list[int]:
