@@ -28,6 +28,6 @@ test: $(READY)
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.speed
 
-# Installs nothing, so that it also works on a GPU host with no network.
+# Installs nothing, so that it also works on a GPU host with no network. Rehearse with FLAGS="--device cpu".
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(FLAGS)

@@ -19,6 +19,11 @@ from cleanrl_utils.system import machine
 Marks = list[tuple[int, float]]  # a step, and the time at which its updates were done
 
 
+def check(condition: object, fault: str) -> None:
+    if not condition:
+        raise AssertionError(fault)
+
+
 def execute(*arguments: object) -> tuple[float, float]:
     """Run Python with `arguments`. Return the time it was started at, and its peak resident memory in GB."""
     with tempfile.TemporaryFile("w+") as output:
@@ -38,6 +43,13 @@ def logged_marks(run_dir: Path) -> Marks:
     start = events.Tensors("hyperparameters/text_summary")[0]
     speeds = events.Scalars("charts/SPS") if "charts/SPS" in events.Tags()["scalars"] else []
     return [(event.step, event.wall_time) for event in [start, *speeds]]
+
+
+def shares(run_dir: Path, phases: tuple[str, ...], after_step: int) -> list[float]:
+    """Each phase's median share of the time, in the windows that end after `after_step`."""
+    events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
+    logged = (events.Scalars(f"time/{phase}") for phase in phases)
+    return [statistics.median(event.value for event in points if event.step > after_step) for points in logged]
 
 
 def rates(marks: Marks, after_step: int) -> list[float]:

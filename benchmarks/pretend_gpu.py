@@ -88,6 +88,7 @@ def pretending() -> Iterator[Counter[str]]:
         (Tensor, "cpu", lambda tensor: tensor if on_host(tensor) else download(tensor)),
         (Tensor, "__float__", counted("waits", to_float)),
         (torch.cuda, "is_available", lambda: False),
+        (torch.cuda, "mem_get_info", lambda device: (10**11, 10**11)),
         (torch.cuda, "synchronize", counted("waits", lambda: None)),
         (torch.cuda, "Stream", object),
         (torch.cuda, "stream", contextlib.nullcontext),

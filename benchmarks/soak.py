@@ -21,6 +21,7 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from benchmarks import measure, scripts
+from benchmarks.measure import check
 from cleanrl_utils import cli
 from cleanrl_utils.storage import _episodes, _layout, _records, checkpoint
 from cleanrl_utils.system import markdown
@@ -38,11 +39,6 @@ def train(name: str, folder: Path, checkpoint_minutes: float) -> None:
         os.dup2(log.fileno(), 2)
     args = scripts.brief(script, **SETTINGS, run_dir=str(folder), checkpoint_minutes=checkpoint_minutes)
     cli.run(lambda: script.train(args))
-
-
-def check(condition: object, fault: str) -> None:
-    if not condition:
-        raise AssertionError(fault)
 
 
 class Audit:

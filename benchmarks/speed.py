@@ -2,18 +2,25 @@
 
 import argparse
 import json
+import re
+import shlex
 import statistics
+import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
-from benchmarks import measure
+from benchmarks import measure, scripts
+from cleanrl_utils import config
 from cleanrl_utils.system import markdown
 
 # Multiply-adds x 2 of the convolutions and linear layers, for one step's share of acting and learning.
 FLOP_PER_STEP = {"dqn": 564e6, "ppo": 602e6}
+PEERS = ("dqn", "ppo")  # the algorithms that Stable-Baselines3 has
+SCRIPTS = {re.sub("_(atari|procgen)", "", name): name for name in scripts.names()}
+PHASES = ("environments", "acting", "learning")
 
 
 @dataclass
@@ -45,10 +52,11 @@ class Contender:
     start_ups: list[float] = field(default_factory=list)
     memory: float = 0
     split: str = ""
+    failure: str = ""
 
     def run(self, work: Workload, device: str) -> None:
         flags = [*self.flags, "--total-timesteps", work.total]
-        if work.algorithm == "dqn":
+        if work.learning_starts:
             flags += ["--learning-starts", work.learning_starts, "--buffer-size", 100_000]
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
@@ -60,23 +68,29 @@ class Contender:
                 started, memory = measure.execute(*our_command(work), *flags)
             summary = json.loads((folder / "summary.json").read_text())
             marks = summary["marks"] if self.is_peer else measure.logged_marks(folder)
-        if summary["gradient_steps"] != work.gradient_steps:
+            if not self.is_peer:
+                self.split = " / ".join(f"{share:.0%}" for share in measure.shares(folder, PHASES, work.warm_until))
+        if work.algorithm in PEERS and summary["gradient_steps"] != work.gradient_steps:
             raise RuntimeError(f"{self.name} made {summary['gradient_steps']} updates, not {work.gradient_steps}")
         steady = measure.rates(marks, work.warm_until)
         self.rates += steady
         self.start_ups.append(marks[0][1] - started)
         self.memory = max(self.memory, memory)
-        if not self.is_peer:
-            shares = [
-                summary["seconds"][phase] / summary["wall_time"] for phase in ("environments", "acting", "learning")
-            ]
-            self.split = " / ".join(f"{share:.0%}" for share in shares)
+
+
+def workload(algorithm: str, device: str) -> Workload:
+    if scripts.flags_of(scripts.load(SCRIPTS[algorithm]), learning_starts=0):
+        window = 2000 if device == "cuda" else 400
+        return Workload(algorithm, window, 5, learning_starts=window)
+    return Workload(algorithm, 16384, 3) if device == "cuda" else Workload(algorithm, 2048, 2)
 
 
 def our_command(work: Workload) -> list[object]:
-    if work.algorithm == "dqn":  # epsilon at its final value, as for nine tenths of a real run
-        return ["dqn_atari.py", "--start-e", 0.01, "--log-every", work.window]
-    return ["ppo_procgen.py", "--num-steps", work.window // 64, "--num-minibatches", work.window // 2048]
+    name = SCRIPTS[work.algorithm]
+    settings = {"start_e": 0.01, "log_every": work.window}  # epsilon as for nine tenths of a real run
+    if "procgen" in name:
+        settings |= {"num_steps": work.window // 64, "num_minibatches": work.window // 2048}
+    return [*shlex.split(config.command_line([f"{name}.py"], scripts.flags_of(scripts.load(name), **settings)))]
 
 
 def contenders(algorithm: str, device: str, all_peers: bool) -> list[Contender]:
@@ -84,15 +98,32 @@ def contenders(algorithm: str, device: str, all_peers: bool) -> list[Contender]:
     if device == "cuda":
         for flags in (["--cuda-graphs"], ["--cuda-graphs", "--compile", "--precision", "bf16"]):
             found.append(Contender(f"onefile-rl {' '.join(flags)}", flags))
-    kinds = {"envpool": "EnvPool"}
+    kinds = {"envpool": "EnvPool"} if algorithm in PEERS else {}
     if algorithm == "dqn" and all_peers:
         kinds |= {"dummy": "DummyVecEnv", "subproc": "SubprocVecEnv"}
     return found + [Contender(f"Stable-Baselines3, {name}", ["--envs", kind], True) for kind, name in kinds.items()]
 
 
+def rows_of(algorithm: str, entrants: list[Contender], matmul: float) -> list[list[str]]:
+    """A row for each contender that has had a turn."""
+    peers = [statistics.median(entrant.rates) for entrant in entrants if entrant.is_peer and entrant.rates]
+    rows = []
+    for entrant in entrants:
+        name = f"{algorithm.upper()}, {entrant.name}"
+        if entrant.failure:
+            rows.append([name, f"FAILED: {entrant.failure}", *[""] * 5])
+        elif entrant.rates:
+            median = statistics.median(entrant.rates)
+            speed = [measure.spread(entrant.rates), f"{median / max(peers):.2f}x" if peers else ""]
+            costs = [f"{statistics.median(entrant.start_ups):.1f} s", f"{entrant.memory:.2f} GB"]
+            share = f"{median * FLOP_PER_STEP[algorithm] / matmul:.0%}" if algorithm in FLOP_PER_STEP else ""
+            rows.append([name, *speed, *costs, share, entrant.split])
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--algorithms", nargs="+", choices=["dqn", "ppo"], default=["dqn", "ppo"])
+    parser.add_argument("--algorithms", nargs="+", choices=list(SCRIPTS), default=list(SCRIPTS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
     parser.add_argument("--all-peers", action="store_true", help="also try Stable-Baselines3's own vector environments")
@@ -100,33 +131,29 @@ def main() -> None:
     args = parser.parse_args()
     if args.rounds < 1 or (args.device == "cuda" and not torch.cuda.is_available()):
         parser.error("--rounds must be 1 or more, and --device cuda needs a GPU")
-    if args.device == "cuda":
-        workloads = {"dqn": Workload("dqn", 2000, 5, learning_starts=2000), "ppo": Workload("ppo", 16384, 3)}
-    else:
-        workloads = {"dqn": Workload("dqn", 400, 5, learning_starts=400), "ppo": Workload("ppo", 2048, 2)}
 
-    matmul, rows = measure.matmul_rate(args.device), []
-    for algorithm in args.algorithms:
-        entrants = contenders(algorithm, args.device, args.all_peers)
-        for _ in range(args.rounds):
-            for entrant in entrants:
-                entrant.run(workloads[algorithm], args.device)
-                print(f"{algorithm}, {entrant.name}: {measure.spread(entrant.rates)} steps/s so far", flush=True)
-        best_peer = max(statistics.median(entrant.rates) for entrant in entrants if entrant.is_peer)
-        for entrant in entrants:
-            median = statistics.median(entrant.rates)
-            speed = [measure.spread(entrant.rates), f"{median / best_peer:.2f}x"]
-            costs = [f"{statistics.median(entrant.start_ups):.1f} s", f"{entrant.memory:.2f} GB"]
-            share = f"{median * FLOP_PER_STEP[algorithm] / matmul:.0%}"
-            rows.append([f"{algorithm.upper()}, {entrant.name}", *speed, *costs, share, entrant.split])
-
+    matmul = measure.matmul_rate(args.device)
+    heading = f"{measure.hardware(args.device)}; matrix products at {matmul / 1e9:,.0f} GFLOP/s."
     header = ["", "Steps/s: median (range)", "Ratio", "Start-up", "Peak host memory", "Of matmul rate"]
-    table = markdown.table([*header, "Games / acting / learning"], rows)
-    text = f"{measure.hardware(args.device)}; matrix products at {matmul / 1e9:,.0f} GFLOP/s.\n\n{table}\n"
-    print(f"\n{text}")
-    if args.out:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        args.out.write_text(text)
+    fields = {algorithm: contenders(algorithm, args.device, args.all_peers) for algorithm in args.algorithms}
+    turns = [(algorithm, entrant) for algorithm, entrants in fields.items() for entrant in entrants * args.rounds]
+    if args.rounds == 1:  # as in the GPU check, whose time limit compiling is the likeliest to overrun
+        turns.sort(key=lambda turn: "--compile" in turn[1].flags)
+    for algorithm, entrant in turns:
+        try:
+            entrant.run(workload(algorithm, args.device), args.device)
+            print(f"{algorithm}, {entrant.name}: {measure.spread(entrant.rates)} steps/s so far", flush=True)
+        except RuntimeError as error:
+            entrant.failure = str(error).strip().splitlines()[-1][:200]
+            print(f"{algorithm}, {entrant.name}: {error}", flush=True)
+        rows = [row for algorithm, entrants in fields.items() for row in rows_of(algorithm, entrants, matmul)]
+        text = f"{heading}\n\n{markdown.table([*header, 'Games / acting / learning'], rows)}\n"
+        if args.out:
+            args.out.parent.mkdir(parents=True, exist_ok=True)
+            args.out.write_text(text)
+    failures = sum(bool(entrant.failure) for entrants in fields.values() for entrant in entrants)
+    print(f"\n{text}\n{len(rows) - failures} of {len(rows)} contenders finished.")
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ def zeros(shape: Sequence[int], dtype: Any, device: torch.device, spare: float) 
     if device != HOST:
         try:
             tensor = torch.zeros(shape, dtype=_torch_type(np.dtype(dtype)), device=device)
-            if device.type != "cuda" or torch.cuda.mem_get_info(device)[0] >= spare:
+            if torch.cuda.mem_get_info(device)[0] >= spare:
                 return tensor, device
             del tensor
         except torch.OutOfMemoryError:
