@@ -5,6 +5,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"}
 
 import pytest
+from hub_server import TOKEN, Hub
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,3 +23,15 @@ def private_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The client reads these when it is imported, so every request comes from a new process."""
+    server = Hub()
+    variables = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
+    for name, value in (variables | {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}).items():
+        monkeypatch.setenv(name, value)
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 import dqn_atari
 import ppo_procgen
 from cleanrl_utils import config
+from cleanrl_utils.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {"dqn": dqn_atari, "ppo": ppo_procgen}
@@ -81,7 +83,7 @@ def wait_until(condition, process):
 def scalars(run_dir):
     """Every scalar in the event files, as written, with none of TensorBoard's purging."""
     found = {}
-    for path in sorted(Path(run_dir).glob("events.out.tfevents.*"), key=lambda path: path.stat().st_mtime_ns):
+    for path in sorted(Path(run_dir).glob("events.out.tfevents.*")):
         for event in LegacyEventFileLoader(str(path)).Load():
             for value in event.summary.value:
                 found.setdefault(value.tag, []).append((event.step, value.simple_value))
@@ -115,6 +117,26 @@ def same(a, b):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_steps_never_go_back(run):
+    for tag, points in scalars(run).items():
+        steps = [step for step, _ in points]
+        repeats = tag.startswith(("charts/episodic", "hyperparameters"))
+        assert steps == sorted(steps if repeats else set(steps)), tag
+    assert [(step, score) for step, score, _ in episodes(run)] == scalars(run).get("charts/episodic_return", [])
+
+
+def stop_at(step, monkeypatch, number=signal.SIGTERM):
+    """Send this process a real signal once training reaches `step`."""
+    real_lap = Run.lap
+
+    def lap(run, phase):
+        if phase == "environments" and run.count.global_step == step:
+            os.kill(os.getpid(), number)
+        real_lap(run, phase)
+
+    monkeypatch.setattr(Run, "lap", lap)
 
 
 def spaces(algorithm, actions=None):

@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.commits, self.downloads = {}, {}, 0, []
         self.commit_failures = []  # the statuses of the next commits
+        self.xet_failures, self.xet_bytes = 0, 0  # how many of the next Xet requests get a 503, and what has arrived
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -36,6 +37,12 @@ class Handler(BaseHTTPRequestHandler):
     def route(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if path.startswith("/xet/"):
+            return self.xet(path, body)
+        if "/xet-write-token/" in path:
+            access = {"casUrl": f"{hub.url}/xet", "accessToken": "xet", "exp": 2**31 - 1}
+            names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
+            return self.reply(access, headers=zip(names, access.values(), strict=True))
         revision = f"{hub.commits:040x}"
         if path.startswith("/blobs/"):
             hub.blobs[path.removeprefix("/blobs/")] = body
@@ -75,6 +82,17 @@ class Handler(BaseHTTPRequestHandler):
         content = files[match[3]]
         return self.reply(content, headers={"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": revision})
 
+    def xet(self, path, body):
+        """Xet's storage, which only counts what it is sent."""
+        hub = self.server
+        if self.command != "POST" or "/v1/" not in path:
+            return self.reply({}, 404)
+        if "/xorbs/" in path and hub.xet_failures:
+            hub.xet_failures -= 1
+            return self.reply({}, 503)
+        hub.xet_bytes += len(body)
+        return self.reply({"was_inserted": True, "result": 1})
+
     def commit(self, repo, body):
         hub = self.server
         if hub.commit_failures:
@@ -84,7 +102,9 @@ class Handler(BaseHTTPRequestHandler):
             if kind == "deletedFile":
                 del hub.repos[repo][file["path"]]
             elif kind != "header":
-                content = hub.blobs[file["oid"]] if kind == "lfsFile" else base64.b64decode(file["content"])
+                content = (
+                    hub.blobs.get(file["oid"], file["oid"]) if kind == "lfsFile" else base64.b64decode(file["content"])
+                )
                 hub.repos[repo][file["path"]] = content
         hub.commits += 1
         return self.reply(

@@ -1,7 +1,6 @@
 """Fast modes against plain eager PyTorch, on the CPU."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -106,59 +105,13 @@ def test_bf16_acts_and_learns_in_bf16_with_fp32_heads(algorithm, monkeypatch):
     seen = set()
 
     def note(module, inputs, output):
-        if isinstance(output, torch.Tensor):
+        if isinstance(output, torch.Tensor) and module.training:  # evaluation is in fp32
             seen.add((type(module).__name__, torch.is_grad_enabled(), output.dtype))
 
     with torch.nn.modules.module.register_module_forward_hook(note):
         train(algorithm, precision="bf16", total_timesteps=88)
     for name, dtype in (("Conv2d", torch.bfloat16), ("Float32Linear", torch.float32)):
         assert {entry[1:] for entry in seen if entry[0] == name} == {(False, dtype), (True, dtype)}
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "flags"),
-    [("dqn", {}), ("dqn", {"double_q": True, "huber_loss": True}), ("ppo", {}), ("ppo", {"pool_head": True})],
-)
-def test_acting_and_updating_hold_no_host_read_or_cpu_tensor(algorithm, flags, monkeypatch):
-    """Take the very functions that `train` would capture, and run them on `meta` tensors, which have no values."""
-    captured = []
-
-    class Captured(Exception):
-        pass
-
-    class OnMeta(Accelerator):
-        def __init__(self, args):
-            super().__init__(args)
-            self.device = torch.device("meta")
-
-        def capture(self, function):
-            captured.append(function)
-            if len(captured) == 2:
-                raise Captured
-            return function
-
-    class NoCpuTensors(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            tensors = [x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-            assert all(tensor.is_meta for tensor in tensors), function
-            is_adam = function.__name__.startswith("_fused_adam")  # which has no meta kernel for a tensor rate
-            return None if is_adam else function(*args, **kwargs or {})
-
-    class Adam(torch.optim.Adam):
-        def __init__(self, parameters, lr, **options):
-            super().__init__(parameters, **options)  # which reads the rate once, to check it
-            self.param_groups[0]["lr"] = lr
-
-    monkeypatch.setattr(torch.optim, "Adam", Adam)
-    monkeypatch.setattr(SCRIPTS[algorithm], "Accelerator", OnMeta)
-    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *args: None)
-    with pytest.raises(Captured):
-        train(algorithm, **flags)
-    act, update = captured
-    batch = [tensor.to("meta") for tensor in random_batch(algorithm, 64)]
-    with NoCpuTensors():
-        results = torch.utils._pytree.tree_leaves([act(batch[0]), update(*batch)])
-    assert results[0].shape == (64,) and all(result.is_meta for result in results)
 
 
 def test_modes_that_need_a_gpu_say_why_they_are_off(monkeypatch):

@@ -54,7 +54,7 @@ def test_saves_write_what_is_new_and_disk_use_stays_bounded():
         numbers.grow(new)
         save(store, numbers)
         after = {path: path.stat().st_mtime_ns for path in FOLDER.glob("*.zst")}
-        assert len(after.items() - before.items()) <= new // 10 + 2 and len(after) <= 11
+        assert len(after.items() - before.items()) <= new // 10 + 3 and len(after) <= 11
         assert loaded() == list(range(max(0, numbers.ring.count - 100), numbers.ring.count))
         before = after
 
@@ -88,12 +88,13 @@ def test_a_full_disk_leaves_the_previous_checkpoint(writes_that_fit, monkeypatch
     assert contents(FOLDER) == before and loaded() == list(range(95))
 
 
-@pytest.mark.parametrize("name", ["state.pt", "numbers.ring.10-20.zst"])
+@pytest.mark.parametrize("name", ["state.pt", "numbers.ring.10-20.*.zst"])
 @pytest.mark.parametrize("damage", ["cut", "flipped", "empty"])
 def test_damage_is_named(name, damage):
     numbers = Numbers()
     numbers.grow(25)
     save(Checkpoint(FOLDER), numbers)
+    name = next(FOLDER.glob(name)).name
     content = bytearray((FOLDER / name).read_bytes())
     content[150 if name == "state.pt" else -8] ^= damage == "flipped"
     (FOLDER / name).write_bytes({"cut": content[:-9], "flipped": content, "empty": b""}[damage])

@@ -27,6 +27,7 @@ from cleanrl_utils.system import machine
         ("--cuda=false", {"cuda": False}),
         ("--no-cuda --no_torch_deterministic", {"cuda": False, "torch_deterministic": False}),
         ("--env_id Pong", {"env_id": "Pong"}),
+        ("--gym-id Pong", {"env_id": "Pong"}),
         ("--total-timesteps 2e7", {"total_timesteps": 20_000_000}),
         ("--total-timesteps 20_000_000", {"total_timesteps": 20_000_000}),
         ("--exp-name 1e7 --hf-entity ''", {"exp_name": "1e7"}),
@@ -95,6 +96,7 @@ BAD = {
         ("--eval-episodes 0", "--eval-episodes"),
         ("--checkpoint-minutes -1", "--checkpoint-minutes"),
         ("--exp-name ''", "--exp-name"),
+        ("--exp-name caf\udce9", "--exp-name is not UTF-8"),
         ("--env-id ''", "--env-id"),
         ("--resume nowhere", "not a run folder"),
         ("--run-dir file/run", "--run-dir: .*file is not a folder"),
@@ -106,6 +108,7 @@ BAD = {
     ],
     "dqn": [
         ("--env-id Brekout", "did you mean Breakout"),
+        ("--env-id ale_py:ALE/Brekout-v5", r"did you mean ALE/Breakout-v5\?"),
         ("--env-id coinrun", "use ppo_procgen.py"),
         ("--env-id Pong-v5", "ambiguous"),
         ("--buffer-size 1e12", "GB of memory.*lower --buffer-size"),
@@ -121,6 +124,8 @@ BAD = {
         ("--distribution-mode memory", "it has easy, hard, extreme"),
         ("--num-minibatches 7", "--num-minibatches must divide"),
         ("--num-minibatches 16384", "one sample each"),
+        ("--num-envs 1 --num-steps 1 --num-minibatches 1", "raise --num-steps"),
+        ("--env-id CoinrunHard-v0", "coinrun with --distribution-mode hard"),
         ("--total-timesteps 1000", "16,384 steps"),
         ("--num-levels -1", "--num-levels"),
         ("--num-levels 200 --start-level 2147483600", "32-bit"),
@@ -178,6 +183,13 @@ def test_container_limits(groups, files, monkeypatch, capsys):
     monkeypatch.setattr(machine, "OWN_CGROUPS", Path("own"))
     assert machine.cores() == 1
     assert "the limit here is 2.0 GB; lower --buffer-size" in refusal(dqn_atari, "--no-cuda", monkeypatch, capsys)
+
+
+@pytest.mark.parametrize("limit", ["-d 4000000", "-v 7000000"])
+def test_a_buffer_past_a_ulimit_is_refused(limit):
+    command = f"ulimit {limit}; exec {shlex.join([sys.executable, dqn_atari.__file__, '--no-cuda'])}"
+    result = subprocess.run(["sh", "-c", command], capture_output=True, text=True)
+    assert result.returncode == 2 and re.fullmatch(r"error: .* lower --buffer-size\n", result.stderr)
 
 
 def test_dqn_under_torchrun_points_to_a_sweep(monkeypatch, capsys):

@@ -1,91 +1,166 @@
-"""Each fast mode against eager mode, through the real training loops on a GPU."""
+"""The CUDA path through the real loops: on a GPU if there is one, and otherwise on a pretended one."""
+
+import contextlib
+import gc
 
 import numpy as np
 import pytest
 import torch
-from helpers import SCRIPTS, cue_games, episodes, same, scalars, summary, train, weights
+from copies import edited
+from helpers import SCRIPTS, cue_games, train, weights
 from test_replay import check_against_naive
 
-from cleanrl_utils import accelerate
+from benchmarks import pretend_gpu
+from cleanrl_utils.accelerate import Accelerator, _transfer
 from cleanrl_utils.accelerate.cuda_graphs import Graphed
+from cleanrl_utils.ring import FrameRing
+from cleanrl_utils.run import Run
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-# 230 updates, 15 target updates and a buffer that wraps; 60 updates with a changing learning rate and clip range.
-LONG = {
-    "dqn": dict(total_timesteps=1000, buffer_size=200, batch_size=32, num_envs=8, target_network_frequency=60),
-    "ppo": dict(total_timesteps=1920, num_envs=16, update_epochs=2, anneal_lr=True, anneal_clip=True),
-}
-BOTH = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+ON_GPU = {"cuda": True, "precision": "fp32"}
 
 
-@pytest.fixture(autouse=True)
-def toy_games(monkeypatch):
-    for algorithm, script in SCRIPTS.items():
-        monkeypatch.setattr(script, "make_envs", cue_games(algorithm))
+@pytest.fixture
+def gpu():
+    threads = torch.get_num_threads()
+    with contextlib.nullcontext() if torch.cuda.is_available() else pretend_gpu.pretending():
+        yield torch.device("cuda", 0) if torch.cuda.is_available() else pretend_gpu.DEVICE
+    torch.set_num_threads(threads)
 
 
-def on_gpu(algorithm, folder, **flags):
-    return train(algorithm, folder, **LONG[algorithm] | {"cuda": True, "precision": "fp32"} | flags)
+def traffic(algorithm, monkeypatch, **flags):
+    """The uploads, launches and waits between each two vector steps."""
+    monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", cue_games(algorithm))
+    steps, log_episodes = [], Run.log_episodes
+    with pretend_gpu.pretending() as counts:
+
+        def note(run, infos):
+            steps.append((counts["uploads"], counts["launches"], counts["waits"]))
+            counts.clear()
+            log_episodes(run, infos)
+
+        monkeypatch.setattr(Run, "log_episodes", note)
+        train(algorithm, cuda=True, **flags)
+    return steps
 
 
-@BOTH
-def test_graphs_match_eager(algorithm):
-    eager, graphed = on_gpu(algorithm, "eager"), on_gpu(algorithm, "graphed", cuda_graphs=True)
-    assert summary(eager)["gradient_steps"] == summary(graphed)["gradient_steps"] >= 60
-    assert episodes(eager) == episodes(graphed)
-    torch.testing.assert_close(weights(graphed), weights(eager), atol=1e-5, rtol=1e-3)
-    for tag in ("charts/epsilon", "charts/learning_rate"):
-        assert scalars(eager).get(tag) == scalars(graphed).get(tag)
+@pytest.mark.parametrize(("graphs", "train_frequency"), [(True, 8), (True, 2), (False, 2)])
+def test_a_dqn_step_is_two_uploads_two_launches_and_one_wait(graphs, train_frequency, monkeypatch):
+    flags = dict(num_envs=8, total_timesteps=480, learning_starts=80, start_e=0, end_e=0, log_every=10**6, batch_size=2)
+    steps = traffic("dqn", monkeypatch, cuda_graphs=graphs, train_frequency=train_frequency, **flags)
+    assert set(steps[43:]) == {(2, 2 * graphs, 1)}  # past the checks of the 32nd calls
 
 
-@BOTH
+def test_a_ppo_step_is_one_upload_one_launch_and_one_wait(monkeypatch):
+    assert set(traffic("ppo", monkeypatch, cuda_graphs=True, num_steps=30, total_timesteps=120)[17:]) == {(1, 1, 1)}
+
+
 @pytest.mark.parametrize(
-    "flags",
-    [{"precision": "tf32"}, {"precision": "bf16"}, {"compile": True}, {"compile": True, "cuda_graphs": True}],
-    ids=str,
+    ("algorithm", "flags"),
+    [("dqn", dict(double_q=True, huber_loss=True, n_step=3, tau=0.5)), ("ppo", dict(pool_head=True, target_kl=1.0))],
 )
-def test_modes_that_round_differently_learn_what_eager_does(algorithm, flags):
-    """Their runs drift apart from eager's, so the outcomes are compared."""
-    task = {"learning_rate": 5e-4, "gamma": 0.9, "end_e": 0, "exploration_fraction": 0.6}
-    task = task if algorithm == "dqn" else {"learning_rate": 1e-3, "anneal_lr": False, "anneal_clip": False}
-    runs = [on_gpu(algorithm, "eager", **task), on_gpu(algorithm, "fast", **task, **flags)]
-    assert summary(runs[0])["gradient_steps"] == summary(runs[1])["gradient_steps"]
-    assert min(np.mean([score for _, score, _ in episodes(run)[-80:]]) for run in runs) > 0.9
+def test_the_scripts_own_options_keep_their_graphs(algorithm, flags, gpu, capsys):
+    graphed, eager = (train(algorithm, f"run{on}", **ON_GPU, **flags, cuda_graphs=on) for on in (True, False))
+    assert "without its CUDA graph" not in capsys.readouterr().out
+    torch.testing.assert_close(weights(graphed), weights(eager), atol=1e-6, rtol=0)
 
 
-def test_compiled_dqn_follows_eager_update_by_update():
-    """With random actions both see the same data, so the losses themselves can be compared."""
-    runs = [on_gpu("dqn", f"run{flag}", end_e=1, compile=flag) for flag in (False, True)]
-    np.testing.assert_allclose(*(scalars(run)["losses/q_values"] for run in runs), atol=0.02)
+LOOP, LOSS = "            run.checkpoint()\n", "                optimizer.zero_grad()\n"
+FROZEN = {
+    "a float that anneals": (
+        [
+            ("        count, losses = run.count, {}\n", "...        weight = 1.0\n"),
+            (LOOP, "...            weight = min(1.0, 120 / (count.global_step + 1))\n"),
+            (LOSS, "                loss = loss + weight * q_values\n..."),
+        ],
+        "`weight`, which changed from 1.0 to 0.99",
+    ),
+    "a branch on the step": (
+        [(LOSS, "                if count.global_step > 130:\n                    loss = loss + q_values\n...")],
+        "`count.global_step`, which changed",
+    ),
+    "a random number from the host": (
+        [(LOSS, "                loss = loss + np.random.random() * q_values\n...")],
+        "draws a random number on the host",
+    ),
+    "a value read on the host": (
+        [(LOSS, "                loss = loss / max(1e-3, loss.item())\n...")],
+        "reads a tensor's value on the host (my_idea.py, line",
+    ),
+    "a scheduler": (
+        [(LOOP, '...            optimizer.param_groups[0]["lr"] = 1e-4 if count.global_step < 130 else 1e-3\n')],
+        "optimizer.param_groups[0]['lr']`, which changed",
+    ),
+}
 
 
-@BOTH
-def test_frames_in_host_memory_give_the_same_weights(algorithm, monkeypatch):
-    on_device = on_gpu(algorithm, "device")
-    monkeypatch.setattr(accelerate, "GPU_HEADROOM", 1e15)
-    torch.testing.assert_close(weights(on_gpu(algorithm, "host")), weights(on_device), atol=1e-5, rtol=1e-3)
+@pytest.mark.parametrize("edit", FROZEN)
+def test_an_edit_that_a_graph_would_freeze_is_named_and_trains_as_without(edit, gpu, capsys):
+    edits, cause = FROZEN[edit]
+    script = edited("dqn", *edits)
+    script.make_envs = cue_games("dqn")
+    graphed, eager = (weights(script.run(f"run{flag}", **ON_GPU, cuda_graphs=flag)) for flag in (True, False))
+    (warning,) = (line for line in capsys.readouterr().out.splitlines() if "without its CUDA graph" in line)
+    assert "`update`" in warning and cause in warning
+    torch.testing.assert_close(graphed, eager, atol=1e-6, rtol=0)
 
 
-@BOTH
-def test_same_seed_same_weights(algorithm):
-    assert same(weights(on_gpu(algorithm, "a")), weights(on_gpu(algorithm, "b")))
+def test_a_change_that_only_the_operators_show_is_found_at_the_next_check(gpu, capsys):
+    scale = np.ones(1)
+    times = Graphed(lambda x: x * float(scale[0]), gpu)
+    results = []
+    for call in range(1, 21):
+        scale[0] = 1 if call < 12 else 2
+        results.append(times(np.ones((), np.float32)).item())
+    assert results[:11] == [1] * 11 and results[15:] == [2] * 5
+    assert "changed from 1.0 to 2.0" in times.cause and "Up to 7 calls" in capsys.readouterr().out
 
 
-@BOTH
-def test_a_run_moves_between_devices(algorithm):
-    for steps, flags in ((128, {"cuda_graphs": True}), (256, {"cuda": False}), (512, {"cuda_graphs": True})):
-        run = on_gpu(algorithm, "run", total_timesteps=steps, **flags)
-    assert summary(run)["gradient_steps"] == {"dqn": 108, "ppo": 16}[algorithm]
+def test_a_capture_that_fails_loses_no_call(gpu):
+    total = torch.zeros((), device=gpu)
+
+    def add(x):
+        total.add_(x)
+        if not gc.isenabled():  # as it is during a capture, and only then
+            total.item()
+        return total + 0 * torch.rand((), device=gpu)
+
+    graphed = Graphed(add, gpu)
+    assert [graphed(np.array(i, np.float32)).item() for i in range(1, 8)] == [1, 3, 6, 10, 15, 21, 28]
+    assert "could not be captured" in graphed.cause and gc.isenabled()
+
+
+def test_every_call_of_a_graph_counts_once_and_draws_anew(gpu):
+    total = torch.zeros((), device=gpu)
+    add = Graphed(lambda x: (total.add_(x) * 1, torch.rand((), device=gpu)), gpu)
+    sums, draws = zip(*(add(torch.tensor(float(i), device=gpu)) for i in range(1, 11)), strict=True)
+    assert list(map(float, sums)) == [1, 3, 6, 10, 15, 21, 28, 36, 45, 55] and not add.cause
+    assert len(set(map(float, draws))) == 10
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_replay_on_the_gpu_matches_a_naive_buffer(seed):
-    check_against_naive(seed, torch.device("cuda"))
+def test_replay_on_the_gpu_matches_a_naive_buffer(seed, gpu):
+    check_against_naive(seed, gpu)
 
 
-def test_every_call_of_a_graph_counts_once():
-    total = torch.zeros((), device="cuda")
-    add = Graphed(lambda x: total.add_(x) * 1)
-    results = [add(torch.tensor(float(i), device="cuda")) for i in range(1, 9)]
-    assert [result.item() for result in results] == [1, 3, 6, 10, 15, 21, 28, 36]
+def test_frames_go_to_the_host_when_another_run_takes_the_memory_first(gpu, monkeypatch, capsys):
+    assert FrameRing(10, (2, 2), gpu).device == gpu
+
+    def refuse(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "zeros", refuse)
+    assert FrameRing(10, (2, 2), gpu).device == _transfer.HOST and "host memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [({}, "try --cuda-graphs and --compile"), ({"compile": True, "cuda_graphs": True}, "may not repeat")],
+)
+def test_a_cuda_run_leaves_the_cores_to_the_games_and_has_one_note(flags, note, monkeypatch):
+    for name, answer in {"is_available": True, "device_count": 1, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: answer)
+    threads = []
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    with torch.backends.cudnn.flags(enabled=True):
+        (said,) = Accelerator(SCRIPTS["dqn"].Args(precision="fp32", **flags)).notes
+    assert note in said and threads == [1]

@@ -3,14 +3,17 @@
 import signal
 import socket
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import ROOT, episodes, finish, network, random_batch, same, start, state, summary, wait_until, words
+from copies import edited
+from helpers import ROOT, episodes, finish, network, random_batch, same, start, state, summary, train, wait_until, words
 
 import ppo_procgen
+from cleanrl_utils import distributed
 
 # Each rank takes its half of one minibatch through the real `update`, then trains for real.
 WORKER = """
@@ -24,13 +27,13 @@ Accelerator.capture = lambda self, function: (updates.append(function), capture(
 def spy_on_episodes(run, infos):
     saved["episodes"] += sys.modules["cleanrl_utils.envs"].finished_episodes(infos)
     log_episodes(run, infos)
-def spy_on_finish(run, evaluate):
+def spy_on_finish(run):
     agent = run._parts["agent"]
     saved["weights"] = {name: value.clone() for name, value in agent.state_dict().items()}
     saved["scaler"] = {name: float(value) for name, value in run._parts["reward_scaler"].state_dict().items()}
     saved["seeds"], saved["draw"] = run.env_seeds(), torch.rand(1).item()
-    finish(run, evaluate)
-    updates[1](*(tensor.chunk(2)[rank] for tensor in torch.load("batch.pt")))
+    finish(run)
+    updates[1](ppo.Batch(*(tensor.chunk(2)[rank] for tensor in torch.load("batch.pt"))))
     saved["gradient"] = torch.cat([parameter.grad.flatten() for parameter in agent.parameters()])
     saved["scaled"] = ppo.RewardScaler(2, 0.5)(np.array([[1.0, 2], [3, 6]][rank]), np.zeros(2, bool)).tolist()
     torch.save(saved, f"rank{rank}.pt")
@@ -88,3 +91,22 @@ def test_a_signal_to_one_rank_stops_both_and_they_resume():
     )
     assert (summary("run")["global_step"], summary("run")["gradient_steps"]) == (480, 30)
     assert episodes("run") == sorted(episodes("run"), key=lambda row: row[0])
+
+
+def test_a_rank_that_fails_alone_ends_the_job():
+    edited("ppo", ("            steps = []\n", "...            1 / (1 - distributed.rank())\n"))
+    assert "ZeroDivisionError" in finish(torchrun("my_idea.py", *words("ppo")[1:]), code=1)
+
+
+def test_ranks_exchange_nothing_during_a_rollout(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1]), "RANK": "0"}
+    for name, value in (variables | {"WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(name, value)
+    counts, exchange = [], mock.Mock(return_value=False)
+    monkeypatch.setattr(distributed, "_is_alone", exchange)  # every exchange asks it first
+    for steps in (8, 16):
+        exchange.reset_mock()
+        train("ppo", f"run{steps}", num_steps=steps, total_timesteps=8 * steps, checkpoint_minutes=0)
+        counts.append(exchange.call_count)
+    assert counts[0] == counts[1] > 10

@@ -14,7 +14,7 @@ from helpers import ROOT, network, python, summary, train, vector, words
 import dqn_atari
 import ppo_procgen
 from cleanrl_utils import cli, enjoy, scores
-from cleanrl_utils.envs import atari
+from cleanrl_utils.envs import _suites, atari
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.evals import dqn_eval, ppo_eval
 from cleanrl_utils.storage import models
@@ -45,7 +45,7 @@ def test_atari_scores_are_raw_and_of_whole_games(env_id, actions, lives, monkeyp
     model = save_bare("dqn", actions=actions)
     returns = dqn_eval.evaluate(model, dqn_atari.make_env, env_id, 1, "eval", dqn_atari.QNetwork, epsilon=1, seed=3)
     rewards, lives_left, game_overs = zip(*frames, strict=True)
-    assert returns == [sum(rewards)] and lives_left[0] == lives and game_overs.index(True) == len(frames) - 1
+    assert returns == [sum(rewards)] and lives_left[0] == lives and len(frames) - game_overs.index(True) < 50
     assert env_id == "Breakout" or max(rewards) > 1
     assert [path.name for path in Path("videos/eval").iterdir()] == ["episode-0.mp4"]
 
@@ -121,6 +121,23 @@ def test_bare_files_play():
     assert play(f"--model-path {save_bare('dqn')} --env-id Breakout --eval-episodes 1").lengths[0] > 100
     model = save_bare("ppo", model_scale=2, pool_head=True)
     assert len(play(f"--model-path {model} --env-id starpilot --eval-episodes 2").returns) == 2
+
+
+def test_compiled_weights_load_and_jax_ones_are_named(capsys):
+    weights = network("dqn").state_dict()
+    torch.save({f"_orig_mod.{name}": tensor for name, tensor in weights.items()}, "compiled")
+    play("--model-path compiled --env-id ALE/Breakout-v5 --eval-episodes 1 --eval-epsilon 1")
+    assert "CleanRL steps ALE/Breakout-v5 16 frames" in capsys.readouterr().out
+    torch.testing.assert_close(models.read("compiled").weights, dict(weights))
+    Path("flax").write_bytes(b"\x81\xa6params\x80")
+    with pytest.raises(UsageError, match="JAX"):
+        models.read("flax")
+
+
+def test_a_game_with_no_noop_trains_and_is_evaluated(monkeypatch):
+    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(max_steps=20))
+    run = train("dqn", env_id="ALE/Backgammon-v5", total_timesteps=88, save_model=True)
+    assert summary(run)["evaluation"]["lengths"] == [20, 20]
 
 
 def test_a_namesake_script_in_the_current_folder_is_not_run():

@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import (
     SCRIPTS,
+    assert_steps_never_go_back,
     contents,
     cue_games,
     episodes,
@@ -22,6 +23,7 @@ from helpers import (
     scalars,
     start,
     state,
+    stop_at,
     summary,
     train,
     wait_until,
@@ -52,26 +54,6 @@ pathlib.Path.replace = dying
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
-
-
-def assert_steps_never_go_back(run):
-    for tag, points in scalars(run).items():
-        steps = [step for step, _ in points]
-        repeats = tag.startswith(("charts/episodic", "hyperparameters"))
-        assert steps == sorted(steps if repeats else set(steps)), tag
-    assert [(step, score) for step, score, _ in episodes(run)] == scalars(run).get("charts/episodic_return", [])
-
-
-def stop_at(step, monkeypatch, number=signal.SIGTERM):
-    """Send this process a real signal once training reaches `step`."""
-    real_lap = Run.lap
-
-    def lap(run, phase):
-        if phase == "environments" and run.count.global_step == step:
-            os.kill(os.getpid(), number)
-        real_lap(run, phase)
-
-    monkeypatch.setattr(Run, "lap", lap)
 
 
 @BOTH
@@ -197,13 +179,13 @@ def test_a_damaged_or_newer_run_is_named_and_left_untouched(damage):
     chunk = next(run.glob("checkpoint/replay.frames.*"))
     path = {"chunk": chunk, "config": run / "config.json"}.get(damage.split()[-1], run / "checkpoint/state.pt")
     if damage == "newer checkpoint":
-        torch.save(state(run) | {"format_version": 2}, path)
+        torch.save(state(run) | {"format_version": 9}, path)
     elif damage == "newer config":
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 9}))
     else:
         os.truncate(path, 100)
     before = contents(run)
-    with pytest.raises(UsageError, match=f"{path} {'has format version 2' if 'newer' in damage else 'is damaged'}"):
+    with pytest.raises(UsageError, match=f"{path} {'has format version 9' if 'newer' in damage else 'is damaged'}"):
         train("dqn", total_timesteps=200)
     assert contents(run) == before
 

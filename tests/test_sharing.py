@@ -1,5 +1,6 @@
 """The Hub, through the real client and a loopback server; wandb, offline; and videos."""
 
+import hashlib
 import json
 import re
 import shlex
@@ -12,26 +13,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import contents, python, same, scalars, summary, train, video_frames, weights, words
-from hub_server import TOKEN, Hub
+import torch
+from helpers import contents, network, python, same, scalars, summary, train, video_frames, weights, words
+from hub_server import TOKEN
 from huggingface_hub import ModelCard
 from huggingface_hub.utils import validate_repo_id
 
 import ppo_procgen
 from cleanrl_utils import cli, huggingface, video
 from cleanrl_utils.huggingface import model_card
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """The client reads these when it is imported, so every request comes from a new process."""
-    server = Hub()
-    variables = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "0"}
-    for name, value in (variables | {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}).items():
-        monkeypatch.setenv(name, value)
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def arguments_in(text, start):
@@ -74,7 +64,8 @@ def test_ppo_with_no_video_survives_a_refusal_and_uploads_later(hub):
     flags = dict(exp_name="my idea", num_levels=3, pool_head=True, seed=2)
     output = python(*words("ppo", **flags, upload_model=True, run_dir="a run"), code=1)
     assert hub.commit_failures.pop() == 403 and "Traceback" not in output  # not retried
-    repo, before = "tester/starpilot-my-idea-seed2", contents("a run")
+    (repo,), before = hub.repos, contents("a run")
+    assert re.fullmatch("tester/starpilot-my-idea-[0-9a-f]{8}-seed2", repo)
     hub.repos[repo]["replay.mp4"] = b"from an earlier upload"
     python(*arguments_in(output, "python -m cleanrl_utils.huggingface"))
     assert contents("a run") == before and "replay.mp4" not in hub.repos[repo]
@@ -87,6 +78,31 @@ def test_ppo_with_no_video_survives_a_refusal_and_uploads_later(hub):
         )
     )
     assert same(weights("again"), weights("a run"))
+
+
+def test_a_503_from_xet_is_retried(hub):
+    run, hub.xet_failures = train("ppo", save_model=True), 2
+    xet = {"HF_HUB_DISABLE_XET": "0", "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0", "HF_XET_TELEMETRY_ENABLED": "0"}
+    assert "trying again" in python("-m", "cleanrl_utils.huggingface", run, **xet)
+    model, (files,) = (run / "ppo_procgen.cleanrl_model").read_bytes(), hub.repos.values()
+    assert files["ppo_procgen.cleanrl_model"] == hashlib.sha256(model).hexdigest() and hub.xet_bytes > len(model) / 2
+
+
+def test_cleanrl_s_command_plays_its_model_and_again_from_the_cache(hub):
+    torch.save(network("dqn").state_dict(), "model")
+    hub.repos["cleanrl/BreakoutNoFrameskip-v4-dqn_atari-seed1"] = {
+        "dqn_atari.cleanrl_model": Path("model").read_bytes()
+    }
+    command = ["-m", "cleanrl_utils.enjoy", "--eval-episodes=1", "--eval-epsilon=1", "--no-cuda"]
+    online = python(*command, "--env-id", "BreakoutNoFrameskip-v4")
+    offline = python(*command, "--gym-id", "BreakoutNoFrameskip-v4", HF_HUB_OFFLINE="1")
+    assert "episode 0: return" in online and online.splitlines()[-3:] == offline.splitlines()[-3:]
+
+
+def test_different_names_get_different_repositories():
+    names = ["実験一", "別の実験", "a b", "a-b", "a--b", "a/b", "x" * 90, "x" * 91]
+    assert len({huggingface.default_repo_id("lab", "Pong", name, 1) for name in names}) == len(names)
+    assert huggingface.default_repo_id("lab", "ALE/Pong-v5", "a-b_c", 1) == "lab/ALE-Pong-v5-a-b_c-seed1"
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,11 @@ def test_no_workers_only_prints(suite, games, capsys):
         (["--command", "python 'x.py"], "quotes"),
         (["--command", "nonesuch x.py"], "no program"),
         (["--command", "python x.py", "--num-seeds", "0"], "--num-seeds"),
+        (["--command", "python x.py", "--num-seeds", "10000000"], "at most 100,000"),
+        (["--command", "python x.py", "--slurm-total-cpus", "8"], "as --slurm-cpus"),
+        (["--command", "python x.py", "--slurm-template-path=t"], "use --slurm"),
+        (["--command", "python x.py", "--slurm-ntasks", "2"], "put torchrun in --command"),
+        (["--command", "python x.py", "--auto-tag"], "WANDB_TAGS"),
         ([], "--command"),
     ],
 )
@@ -80,7 +85,40 @@ def test_bad_sweeps_are_refused(flags, cause):
     assert not Path("runs").exists()
 
 
-def test_workers_share_cores_and_gpus():
+def test_cleanrl_s_flags_that_have_a_meaning_here_work():
+    flags = ["--slurm-gpus-per-task", "2", "--slurm-ntasks", "1", "--auto-tag", "False"]
+    assert benchmark.parse(["--env-ids", "Pong", "--command", "x", *flags]).slurm_gpus == 2
+
+
+def test_slurm_never_sees_a_percent_sign():
+    assert "%" not in str(slurm._submitit_folder(Path("100%j")))
+
+
+def test_the_runs_of_a_killed_sweep_are_named_as_running_and_waited_for():
+    Path("wait.py").write_text(
+        "import os, time\nopen('started', 'w')\nwhile not os.path.exists('go'): time.sleep(0.02)"
+    )
+    sweep = ["-m", "cleanrl_utils.benchmark", "--env-ids", "Pong", "--num-seeds", 1, "--command", "python wait.py"]
+    first = start(*sweep)
+    try:
+        wait_until(Path("started").exists, first)
+        first.kill()
+        second = start(*sweep)
+        said = second.stdout.readline() + second.stdout.readline()
+    finally:
+        Path("go").touch()
+    assert "Pong__seed1 is still running" in said and "FAILED" not in finish(second)
+
+
+def test_ranks_share_a_worker_s_cores_and_the_user_s_threads_win(monkeypatch):
+    torchrun = ["torchrun", "--nproc-per-node", "4", "x.py"]
+    assert benchmark.divide(1, list(range(16)), 16, [], torchrun)[0][0] == {}
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    assert benchmark.divide(1, list(range(16)), 16, [], torchrun)[0][0]["OMP_NUM_THREADS"] == "4"
+
+
+def test_workers_share_cores_and_gpus(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
     shares = benchmark.divide(3, list(range(8)), 8, ["4", "6"])
     assert [cores for _, cores in shares] == [[0, 1], [2, 3, 4], [5, 6, 7]]
     assert [variables["CUDA_VISIBLE_DEVICES"] for variables, _ in shares] == ["4", "6", "4"]

@@ -121,7 +121,7 @@ def test_a_terminal_gets_a_progress_bar():
     command = [sys.executable, *words("dqn", **WITH_EPISODES["dqn"])]
     subprocess.run(command, stdout=terminal, stderr=terminal, env=environment(), check=True)
     assert re.search(
-        r"100%\|.*\| step 600/600, [\d,]+ steps/s, 00:00 left, return \d", os.read(screen, 99_999).decode()
+        r"100%\|.*\| step 600/600, [\d,]+ steps/s, 0:00:00 left, return \d", os.read(screen, 99_999).decode()
     )
 
 
