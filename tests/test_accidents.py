@@ -33,6 +33,8 @@ from cleanrl_utils.errors import Stopped, UsageError
 from cleanrl_utils.run import Run
 from cleanrl_utils.storage import _episodes
 
+REAL_GAMES = SCRIPTS["ppo"].make_envs
+
 
 @pytest.fixture(autouse=True)
 def toy_games(monkeypatch):
@@ -85,20 +87,21 @@ def test_a_missing_or_damaged_file_is_named_and_nothing_changes(damage, cause):
 
 @pytest.mark.parametrize("name", ["checkpoint", "events.out"])
 def test_what_is_read_only_is_refused_before_any_change(name, monkeypatch):
-    before = contents(train("ppo"))
-    monkeypatch.setattr(os, "access", lambda path, mode: not Path(path).name.startswith(name))  # root writes anywhere
+    before, access = contents(train("ppo")), os.access  # root can write anywhere, so permissions would not do
+    monkeypatch.setattr(os, "access", lambda path, mode: access(path, mode) and not Path(path).name.startswith(name))
     with pytest.raises(UsageError, match=f"{name}.* is read-only"):
         train("ppo", total_timesteps=128)
     assert contents("run") == before
 
 
 def test_a_typo_in_the_total_can_be_taken_back(monkeypatch):
+    monkeypatch.setattr(SCRIPTS["ppo"], "make_envs", REAL_GAMES)
     result = summary(train("ppo", save_model=True))
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         stop_at(100, patch)
         train("ppo", total_timesteps=10**9, save_model=True)
     assert summary("run/earlier/step-96") == result
-    assert enjoy.enjoy(enjoy.Args(run_dir="run/earlier/step-96", cuda=False)).lengths
+    assert enjoy.enjoy(enjoy.Args(run_dir="run/earlier/step-96", cuda=False)).as_dict() == result["evaluation"]
     with pytest.raises(UsageError, match="give 96 or more"):
         train("ppo", total_timesteps=64)
     assert summary(train("ppo", save_model=True))["evaluation"] == result["evaluation"]

@@ -72,7 +72,7 @@ FROZEN = {
             (LOOP, "...            weight = min(1.0, 120 / (count.global_step + 1))\n"),
             (LOSS, "                loss = loss + weight * q_values\n..."),
         ],
-        "`weight`, which changed from 1.0 to 0.99",
+        "`weight`, which changed from 1.0 to 0.97",
     ),
     "a branch on the step": (
         [(LOSS, "                if count.global_step > 130:\n                    loss = loss + q_values\n...")],

@@ -54,8 +54,8 @@ REFUSED = {
     "a wrapper outside make_envs": (
         "ppo",
         ENVS,
-        "...        envs = gym.wrappers.vector.TransformObservation(envs, lambda obs: 255 - obs)\n",
-        "evaluation would play without TransformObservation",
+        "...        envs = gym.wrappers.vector.TransformAction(envs, lambda actions: 14 - actions)\n",
+        "evaluation would play without TransformAction",
     ),
     "no make_policy": ("ppo", "def make_policy(", "def my_policy(", "does not define make_policy"),
     "a missing flag": ("ppo", '    hf_entity: Free[str] = ""\n', "", "Args lacks hf_entity"),

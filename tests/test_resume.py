@@ -61,7 +61,7 @@ def test_killed_in_a_save_then_terminated_then_finished(algorithm):
     command = words(algorithm, **LONGER[algorithm], run_dir="run", checkpoint_minutes=1e-9)
     python("-c", KILL_IN_A_SAVE, *command, code=-signal.SIGKILL)
     assert Path("run/checkpoint/state.pt.partial").exists()
-    assert state("run")["counters"]["global_step"] == {"dqn": 4, "ppo": 32}[algorithm]
+    assert state("run")["counters"]["global_step"] == {"dqn": 2, "ppo": 32}[algorithm]
 
     process = start(*command)
     wait_until(lambda: state("run")["counters"]["global_step"] > 40, process)

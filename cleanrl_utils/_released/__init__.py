@@ -36,6 +36,7 @@ MOVED = {
     "enjoy:report": "_released.functions",
     "enjoy:settings_for": "_released.functions",
     "envs.ids:game_name": "_released.functions",
+    "run:Envs": "_released.methods",
     "run.progress:say": "system._console",
     "run.tracking:EPISODES": "storage._layout",
     "run.tracking:EVENTS": "storage._layout",
