@@ -126,7 +126,8 @@ def rounding(script: ModuleType, **mode: Any) -> str:
 
     config.fallback_random = True
     settings = {"end_e": 1, "total_timesteps": 320}
-    return compare(brief(script, "mode", **settings, **mode), brief(script, "eager", **settings), 0.5)
+    tolerance = 0.7 if mode.get("precision") == "bf16" else 0.5  # Adam turns a small gradient's sign into a whole step
+    return compare(brief(script, "mode", **settings, **mode), brief(script, "eager", **settings), tolerance)
 
 
 def full_buffer(script: ModuleType, size: int) -> str:

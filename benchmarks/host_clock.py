@@ -68,7 +68,7 @@ def empty_the_device(clock: Clock) -> None:
     skip_for_frames("__setitem__", lambda self, where, source: self[where])
     skip_for_frames("index_select", lambda self, _, rows: self.new_empty((len(rows), *self.shape[1:])))
     skip_for_frames("to", lambda self, kind, *rest: torch.empty_like(self) if kind == DEVICE else self.float())
-    Tensor.lerp_ = lambda self, *_: self  # type: ignore[method-assign,assignment]  # a target network's arithmetic
+    Tensor.lerp_ = lambda self, *_: self  # type: ignore[method-assign]  # a target network's arithmetic
     graph = type("Graph", (), {"replay": lambda self: None})
     cuda = {"Stream": object, "CUDAGraph": graph, "synchronize": lambda: None, "is_available": lambda: False}
     vars(torch.cuda).update(cuda, stream=contextlib.nullcontext, graph=lambda *_, **__: contextlib.nullcontext())
@@ -86,7 +86,7 @@ def empty_the_device(clock: Clock) -> None:
     after(accelerate.Accelerator, "__init__", lambda self: vars(self).update(device=DEVICE, graphs=True))
     if hasattr(accelerate, "_transfer"):
         accelerate._trace.LIBRARIES |= {"__main__", "benchmarks"}  # a graph is to watch the script, and not this clock
-        ring.FrameRing.confirm = lambda *_: None  # type: ignore[method-assign,assignment]  # it ends in the warm-up
+        ring.FrameRing.confirm = lambda *_: None  # type: ignore[method-assign]  # it ends in the warm-up
         vars(accelerate._transfer)["on_host"] = lambda tensor: not tensor.untyped_storage().resizable()
     else:
         take_version_1_down_its_cuda_path()
@@ -102,7 +102,7 @@ def take_version_1_down_its_cuda_path() -> None:
         return tensor.clone().to(DEVICE)  # the copy stands for `pin_memory`
 
     vars(accelerate)["upload"] = vars(ring)["upload"] = upload
-    ring.FrameRing.stacks = ring.FrameRing.__getitem__  # type: ignore[method-assign]
+    ring.FrameRing.stacks = ring.FrameRing.__getitem__  # type: ignore[assignment]
     accelerate.Accelerator.release_cores = lambda self: None  # type: ignore[method-assign]
 
 

@@ -67,11 +67,15 @@ def pretending() -> Iterator[Counter[str]]:
     """Inside, `--cuda` and `--cuda-graphs` take effect. Gives the running count of uploads, launches and waits."""
     counts = FrozenGraph.counts = Counter[str]()
     set_up, ship, to_float = Accelerator.__init__, _transfer._ship, Tensor.__float__
+    load = torch.optim.Optimizer.load_state_dict
 
     def set_up_pretended(self: Accelerator, args: Any) -> None:
         set_up(self, args)
         if args.cuda:
             self.device, self.graphs, self.notes = DEVICE, args.cuda_graphs, ["The GPU is pretended."]
+
+    def load_on_device(optimizer: torch.optim.Optimizer, state: Any) -> None:
+        load(optimizer, torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, state))
 
     def counted(name: str, function: Any) -> Any:
         def wrapped(*args: Any) -> Any:
@@ -81,8 +85,9 @@ def pretending() -> Iterator[Counter[str]]:
         return wrapped
 
     download = counted("waits", Tensor.clone)
-    replacements = [
+    replacements: list[tuple[Any, str, Any]] = [
         (Accelerator, "__init__", set_up_pretended),
+        (torch.optim.Optimizer, "load_state_dict", load_on_device),
         (_transfer, "on_host", on_host),
         (_transfer, "_ship", counted("uploads", ship)),
         (Tensor, "cpu", lambda tensor: tensor if on_host(tensor) else download(tensor)),
