@@ -17,7 +17,10 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.commits, self.downloads = {}, {}, 0, []
         self.commit_failures = []  # the statuses of the next commits
-        self.xet_failures, self.xet_bytes = 0, 0  # how many of the next Xet requests get a 503, and what has arrived
+        self.xet_failures, self.xet_bytes = (
+            0,
+            0,
+        )  # in how many of the next uploads Xet answers 503, and what has arrived
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -70,6 +73,7 @@ class Handler(BaseHTTPRequestHandler):
         if action == "tree":
             return self.reply([{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files])
         if action == "preupload":
+            hub.xet_failures -= 1
             modes = [
                 (file["path"], "lfs" if file["size"] > 50_000 else "regular") for file in json.loads(body)["files"]
             ]
@@ -85,10 +89,9 @@ class Handler(BaseHTTPRequestHandler):
     def xet(self, path, body):
         """Xet's storage, which only counts what it is sent."""
         hub = self.server
-        if self.command != "POST" or "/v1/" not in path:
+        if self.command != "POST" or not re.match("/xet/v1/(xorbs|shards)", path):
             return self.reply({}, 404)
-        if "/xorbs/" in path and hub.xet_failures:
-            hub.xet_failures -= 1
+        if "/xorbs/" in path and hub.xet_failures >= 0:
             return self.reply({}, 503)
         hub.xet_bytes += len(body)
         return self.reply({"was_inserted": True, "result": 1})

@@ -223,9 +223,10 @@ def test_a_full_disk_ends_the_run_with_a_way_back(monkeypatch):
 
 
 @BOTH
-def test_version_1_runs_still_open(algorithm):
-    """Real small runs of format version 1. Most of their weights began as zeros, so that they compress."""
-    with tarfile.open(Path(__file__).with_name("runs_v1.tar.xz")) as archive:
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_runs_still_open(algorithm, version):
+    """Real small runs of each format version. Most of their weights began as zeros, so that they compress."""
+    with tarfile.open(Path(__file__).with_name(f"runs_v{version}.tar.xz")) as archive:
         archive.extractall(filter="data")
     stored = summary(algorithm)
     assert enjoy.enjoy(enjoy.Args(run_dir=algorithm, cuda=False)).returns == stored["evaluation"]["returns"]

@@ -81,8 +81,8 @@ def test_ppo_with_no_video_survives_a_refusal_and_uploads_later(hub):
 
 
 def test_a_503_from_xet_is_retried(hub):
-    run, hub.xet_failures = train("ppo", save_model=True), 2
-    xet = {"HF_HUB_DISABLE_XET": "0", "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0", "HF_XET_TELEMETRY_ENABLED": "0"}
+    run, hub.xet_failures = train("ppo", save_model=True), 1
+    xet = {"HF_HUB_DISABLE_XET": "0", "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms", "HF_XET_TELEMETRY_ENABLED": "0"}
     assert "trying again" in python("-m", "cleanrl_utils.huggingface", run, **xet)
     model, (files,) = (run / "ppo_procgen.cleanrl_model").read_bytes(), hub.repos.values()
     assert files["ppo_procgen.cleanrl_model"] == hashlib.sha256(model).hexdigest() and hub.xet_bytes > len(model) / 2
@@ -152,7 +152,7 @@ def test_wandb_holds_metrics_code_and_video_and_keeps_its_run():
         assert (meta["codec"], meta["fps"], meta["size"]) == ("h264", 15, (512, 512)) and "yuv420p" in meta["pix_fmt"]
         assert np.abs(frames[0].astype(int) - frames[-1]).mean() > 1 and np.ptp(frames[0], axis=2).mean() > 3
 
-    python(*words("ppo", track=True, total_timesteps=128, run_dir="run"))
+    assert "will be ignored" not in python(*words("ppo", track=True, total_timesteps=128, run_dir="run"))
     assert [path.name for path in Path("wandb").glob("offline-run-*/*.wandb")] == [stored.name] * 2
 
 
