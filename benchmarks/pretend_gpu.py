@@ -84,16 +84,18 @@ def pretending() -> Iterator[Counter[str]]:
 
         return wrapped
 
-    download = counted("waits", Tensor.clone)
+    def to_host(tensor: Tensor) -> Tensor:
+        return tensor if on_host(tensor) else counted("waits", Tensor.clone)(tensor)
+
     replacements: list[tuple[Any, str, Any]] = [
         (Accelerator, "__init__", set_up_pretended),
         (torch.optim.Optimizer, "load_state_dict", load_on_device),
         (_transfer, "on_host", on_host),
         (_transfer, "_ship", counted("uploads", ship)),
-        (Tensor, "cpu", lambda tensor: tensor if on_host(tensor) else download(tensor)),
+        (Tensor, "cpu", to_host),
         (Tensor, "__float__", counted("waits", to_float)),
         (torch.cuda, "is_available", lambda: False),
-        (torch.cuda, "mem_get_info", lambda device: (10**11, 10**11)),
+        (torch.cuda, "mem_get_info", mock.Mock(return_value=(10**11, 10**11))),
         (torch.cuda, "synchronize", counted("waits", lambda: None)),
         (torch.cuda, "Stream", object),
         (torch.cuda, "stream", contextlib.nullcontext),

@@ -8,7 +8,7 @@ class Float32Linear(nn.Linear):
     """A linear layer that stays in fp32 under `--precision bf16`, whose 8 bits would blur close outputs."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_meta:
+        if input.is_meta:  # which has no autocast
             return super().forward(input)
         with torch.autocast(input.device.type, enabled=False):
             return super().forward(input.float())

@@ -19,7 +19,7 @@ class Ring:
         require(not dtype.hasobject, "a Ring holds numbers, not Python objects; give its fields numeric types")
         self.capacity = capacity
         self.dtype = dtype
-        self.count = 0
+        self.count = self._appended = 0
         self.data: Any = np.zeros(capacity, dtype)  # the kernel hands out pages as they are first written
 
     @property
@@ -31,6 +31,7 @@ class Ring:
         first = self.count
         self.write(first, items)
         self.count += len(items)
+        self._appended += len(items)
         return np.arange(first, self.count)
 
     def __getitem__(self, ids: np.ndarray) -> Any:

@@ -20,7 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.xet_failures, self.xet_bytes = (
             0,
             0,
-        )  # in how many of the next uploads Xet answers 503, and what has arrived
+        )  # the next uploads that Xet answers with 503; what has arrived
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 

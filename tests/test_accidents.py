@@ -170,6 +170,14 @@ def test_another_spelling_continues_and_the_last_step_is_evaluated_once(capsys):
         train("dqn", env_id="ALE/Pong-v5")
 
 
+def test_a_folder_that_is_renamed_under_the_run_is_followed():
+    script = edited("dqn", ("            run.checkpoint()\n", "...            move(count.global_step)\n"))
+    script.make_envs, script.move = cue_games("dqn"), lambda step: step == 100 and Path("run").rename("moved")
+    script.run(save_model=True, checkpoint_minutes=0)
+    assert summary("moved")["global_step"] == 160 and len(episodes("moved")) == 80 and not Path("run").exists()
+    assert len(scalars(script.run("moved", total_timesteps=200))["charts/episodic_return"]) == 100
+
+
 def test_a_tilde_means_home(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     train("ppo", "~/x")

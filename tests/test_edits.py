@@ -5,6 +5,7 @@ import copy
 import json
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -16,7 +17,7 @@ from cleanrl_utils import enjoy
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.errors import RunError, UsageError
 from cleanrl_utils.report import study
-from cleanrl_utils.ring import Ring
+from cleanrl_utils.ring import FrameRing, Ring
 from cleanrl_utils.storage import checkpoint
 
 START = "        run.start(total_steps, agent=agent, optimizer=optimizer, reward_scaler=scale_rewards)\n"
@@ -49,6 +50,8 @@ REFUSED = {
     "one that is made after it": ("ppo", START, "...        aux = nn.Linear(2, 2)\n", "`aux` has state"),
     "a lone parameter": ("ppo", START, "        alpha = nn.Parameter(torch.ones(1))\n...", "`alpha` has state"),
     "a scheduler": ("ppo", START, "        decay = torch.optim.lr_scheduler.StepLR(optimizer, 1)\n...", "`decay` has"),
+    "running statistics": ("ppo", START, "        rms = gym.wrappers.utils.RunningMeanStd()\n...", "`rms` has state"),
+    "a vector in the log": ("ppo", "**metrics})", '"v": returns, **metrics})', "v is not one"),
     "a float as a part": ("ppo", "reward_scaler=scale_rewards", "..., best=0.0", "cannot restore best, a float"),
     "a layer added later": ("ppo", START, "        agent.extra = nn.Linear(2, 2)\n...", "changed after make_network"),
     "a wrapper outside make_envs": (
@@ -82,6 +85,51 @@ def test_an_edit_that_would_go_wrong_is_refused_with_its_cause(name):
     with pytest.raises(UsageError, match=cause):
         edited(algorithm, (old, new)).run()
     assert not Path("run/checkpoint").exists()
+
+
+def test_a_variable_that_is_bound_anew_is_followed():
+    hard_update = ("update_target(q_network, target_network, args.tau)", "target_network = deepcopy(q_network)")
+    assert same(state(edited("dqn", hard_update).run())["parts"], state(train("dqn", "plain"))["parts"])
+    fresh = "        q_network = deepcopy(q_network)\n        nn.init.constant_(q_network.network[9].bias, 7)\n..."
+    run = edited("dqn", ("        run.finish()\n", fresh)).run("reset", save_model=True, eval_epsilon=1)
+    assert torch.load(run / "my_idea.cleanrl_model")["network.9.bias"].tolist() == [7] * 4
+
+
+def test_running_statistics_generators_and_deques_survive_a_resume():
+    script = edited(
+        "ppo",
+        ("    return video.RecordFirstEnv(", "    envs = gym.wrappers.vector.NormalizeReward(envs)\n..."),
+        ("reward_scaler=scale_rewards", "..., **parts"),
+        ("        run.finish()\n", "        seen.append(envs.return_rms.count)\n..."),
+    )
+    script.seen, generator = [], torch.Generator().manual_seed(5)
+    first = dict(rms=gym.wrappers.utils.RunningMeanStd(), generator=generator, recent=collections.deque([1, 2]))
+    first["rms"].update(np.arange(5.0))
+    second = dict(rms=gym.wrappers.utils.RunningMeanStd(), generator=torch.Generator(), recent=collections.deque([9]))
+    for script.parts, steps in ((first, 96), (second, 128)):
+        script.run(total_timesteps=steps)
+    assert script.seen == pytest.approx([96, 128], abs=0.01)
+    assert vars(second["rms"]) == vars(first["rms"]) and list(second["recent"]) == [1, 2]
+    assert torch.equal(second["generator"].get_state(), generator.get_state())
+
+
+@pytest.mark.parametrize("cleared", [False, True])
+def test_frames_that_start_again_are_saved_again(cleared):
+    folder, rings = Path("checkpoint"), [FrameRing(8, (1, 1), torch.device("cpu")) for _ in range(3)]
+    store = checkpoint.Checkpoint(folder)
+    for value, ring in enumerate([rings[0], rings[not cleared]]):
+        ring.count = 0
+        ring.append(np.full((4, 1, 1), value, np.uint8))
+        store.save({"parts": checkpoint.export({"ring": ring})})
+    checkpoint.Checkpoint(folder).load(checkpoint.read_state(folder), {"ring": rings[2]})
+    assert rings[2].read(0, 4).flatten().tolist() == [1] * 4
+
+
+def test_a_run_is_not_continued_by_another_script():
+    before = contents(edited("ppo", ("-10, 10", "-1, 1")).run())
+    with pytest.raises(UsageError, match=r"python run/my_idea\.py --resume run"):
+        train("ppo", total_timesteps=128)
+    assert contents("run") == before
 
 
 def test_leaving_out_finish_is_an_error_that_keeps_the_checkpoint():
@@ -181,6 +229,7 @@ LOSSES = {
     "a batch statistic": (lambda: nn.Linear(4, 4), lambda y: (y / y.std()).abs().mean()),
     "a contrast": (lambda: nn.Linear(4, 4), lambda y: (y @ y.T).logsumexp(1).mean()),
     "a mask": (lambda: nn.Linear(4, 4), lambda y: y[y > 0].mean()),
+    "a count that is still 0": (lambda: nn.Linear(4, 4), lambda y: y.square().mean() + (y > 99).sum()),
     "a plain mean": (lambda: nn.Linear(4, 4), lambda y: y.square().mean()),
 }
 

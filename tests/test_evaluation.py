@@ -176,7 +176,7 @@ class Payload:
         ("bare", "", "give --env-id"),
         ("bare", "--env-id Breakout --num-levels 3", "does not apply"),
         ("bare", "--env-id Breakout --eval-episodes 0", "--eval-episodes"),
-        ("bare", f"--env-id starpilot --script {ROOT / 'ppo_procgen.py'}", "a DQN model, not a PPO one"),
+        ("bare", f"--env-id starpilot --script {ROOT / 'ppo_procgen.py'}", "from another algorithm or network"),
         ("bare", "--env-id starpilot", "is a Procgen game"),
         ("cut", "--env-id Breakout", "cut short"),
         ("pickled", "--env-id Breakout", "pickled objects"),

@@ -1,6 +1,7 @@
 """Finding out whether a loss is a mean over samples that do not interact, and has no other effect."""
 
 import random
+import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -137,6 +138,8 @@ class _Probe(_trace.Observer):
             if carriers:
                 self._from_samples.add(address)
         if step in self.whole.terms if self.whole else carriers and not pooled and outputs and _is_pooled(outputs[0]):
+            if not re.search("^mean$|loss|entropy", name):  # a count or a maximum may agree with its mean, for now
+                self._stop(f"takes a {name.lstrip('_')} over samples, where only a mean adds up")
             self.terms[step], self.lines[step] = outputs[0].to(torch.float64, copy=True), _trace.user_line()
         return result
 

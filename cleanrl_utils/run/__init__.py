@@ -24,12 +24,12 @@ from cleanrl_utils._script import Script
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
 from cleanrl_utils.evals import Evaluation, _loop
-from cleanrl_utils.run import _audit, _results, tracking
+from cleanrl_utils.run import _audit, _parts, _results, tracking
 from cleanrl_utils.run._checkpoints import Checkpoints
 from cleanrl_utils.run._metrics import Metrics
 from cleanrl_utils.run._results import Evaluate
 from cleanrl_utils.run.progress import Progress
-from cleanrl_utils.storage import models
+from cleanrl_utils.storage import _layout, models
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import _console, signals
 
@@ -162,10 +162,15 @@ class Run(RunMethods):
         """
         if self.finished:
             raise _AlreadyFinished
-        self._parts = _audit.network_first(parts, self._network, self._shapes) if self._script else parts
+        caller = sys._getframe(1)
+        if self._script:
+            wrappers = _parts.statistics_in([self._envs, *caller.f_locals.values()])
+            parts = _audit.network_first(parts, self._network, self._shapes) | wrappers
+        self._parts, self._variables = parts, _parts.Variables(caller, parts)
         self._total_steps, state, step = total_steps, self._state, self.count.global_step
         _audit.require_restorable(parts)
         checkpoints = Checkpoints(self._folder, self._parts, self.count, self.accelerator.device)
+        checkpoints.refresh = self._variables.follow
         if self._script:
             self._look_over_caller()
             _results.model_file(self._folder, self._network)
@@ -180,9 +185,11 @@ class Run(RunMethods):
 
     @property
     def _agent(self) -> nn.Module:
+        self._variables.follow()
         return next(iter(self._parts.values()))
 
     def _look_over_caller(self) -> None:
+        self._variables.follow()
         frame = sys._getframe(2)
         oversight = _audit.oversight(frame.f_locals, self._parts, self._envs)
         if oversight and self._script:
@@ -199,6 +206,7 @@ class Run(RunMethods):
         folder.begin(new_config, step)
         logs = tracking.Logs(self.path, folder.event_sizes, step, mirror, folder.new_events)
         self.logs = self._cleanup.enter_context(closing(logs))
+        logs._before_writing = self._follow_folder
         logs.hyperparameters(new_config["args"], step)
         logs.flush()
         self.say(f"Device: {self.accelerator}")
@@ -207,6 +215,13 @@ class Run(RunMethods):
         for note in self.accelerator.notes + folder.notes + [f"Resuming at step {step:,}."] * (step > 0):
             self.say(note)
         folder.notes.clear()
+
+    def _follow_folder(self) -> None:
+        if self.logs and (moved := self._folder._moved_to()):
+            self.say(f"The run folder has moved to {moved}.")
+            self.path = self._folder.path = moved
+            self._checkpoints.store.folder = moved / _layout.CHECKPOINT
+            self.logs._move(moved)
 
     def checkpoint(self, keep_copy: bool = False) -> None:
         """Call it at the top of the loop, from where training can go on. It saves when due, and stops on a signal.
@@ -257,8 +272,14 @@ class Run(RunMethods):
 
     def log(self, metrics: Mapping[str, float | torch.Tensor]) -> None:
         """Record `metrics`, the speed and where the time went. A loss that is not finite stops the run."""
-        scalars = {tag: float(value.detach() if torch.is_tensor(value) else value) for tag, value in metrics.items()}
-        for tag, value in scalars.items():
+        scalars = {}
+        for tag, given in metrics.items():
+            try:
+                scalars[tag] = value = float(given.detach() if torch.is_tensor(given) else given)
+            except (TypeError, ValueError, RuntimeError) as error:
+                if getattr(given, "ndim", 1) == 0:  # a fault of the device, which shows at this read
+                    raise
+                raise UsageError(f"run.log takes single numbers, and {tag} is not one; use run.logs.writer") from error
             if tag.endswith("loss") and not math.isfinite(value):
                 raise self._checkpoints.diverged(f"{tag} is {value}")
         self._metrics.log(scalars, self.count.global_step)

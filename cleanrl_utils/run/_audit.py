@@ -4,7 +4,7 @@ import copy
 import inspect
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +18,7 @@ from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import Stopped, UsageError, require
 from cleanrl_utils.evals import _loop, playing
 from cleanrl_utils.ring import Ring
+from cleanrl_utils.run._parts import is_restorable, layers, statistics_in
 from cleanrl_utils.storage import _state
 from cleanrl_utils.system._console import first_line
 
@@ -52,18 +53,12 @@ def require_fit_games(envs: Any, count: int) -> None:
         "make_envs must give games that reset in the same step, or each reset would pass for a transition; "
         "pass autoreset_mode=gym.vector.AutoresetMode.SAME_STEP",
     )
-    layers = [layer for env in (envs, *getattr(envs.unwrapped, "envs", [])[:1]) for layer in _layers(env)]
+    wrappers = [layer for env in (envs, *getattr(envs.unwrapped, "envs", [])[:1]) for layer in layers(env)]
     require(
-        not any("obs_rms" in vars(layer) for layer in layers),
+        not any("obs_rms" in vars(layer) for layer in wrappers),
         "NormalizeObservation's statistics would be missing from the model, so evaluation would see other inputs; "
         "keep them in buffers of the network",
     )
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    yield env
-    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        yield from _layers(env.env)
 
 
 def network_first(parts: dict[str, Any], network: nn.Module | None, shapes: Any) -> dict[str, Any]:
@@ -84,7 +79,7 @@ def shapes_of(network: nn.Module) -> dict[str, Any]:
 def require_restorable(parts: dict[str, Any]) -> None:
     for name, part in parts.items():
         require(
-            hasattr(part, "load_state_dict") or isinstance(part, Tensor | np.ndarray | np.random.Generator | Ring),
+            is_restorable(part),
             f"run.start cannot restore {name}, a {type(part).__name__}, in place; "
             "pass a tensor, an array, or an object with state_dict and load_state_dict",
         )
@@ -106,7 +101,7 @@ def oversight(variables: Mapping[str, Any], parts: dict[str, Any], envs: Any) ->
             return any(_trace.memory(x) not in memories for x in value.state_dict().values() if isinstance(x, Tensor))
         if isinstance(value, Tensor):
             return value.requires_grad and value.is_leaf and _trace.memory(value) not in memories
-        has_state = hasattr(type(value), "state_dict") or isinstance(value, Ring)
+        has_state = hasattr(type(value), "state_dict") or isinstance(value, Ring) or _state.is_statistics(value)
         return has_state and id(value) not in identities
 
     for name, variable in variables.items():
@@ -114,8 +109,10 @@ def oversight(variables: Mapping[str, Any], parts: dict[str, Any], envs: Any) ->
         for value in (_state.children(variable) or {}).values() if is_short else [variable]:
             if is_lost(value):
                 return f"`{name}` has state that a resume would lose; pass it to run.start"
-        if isinstance(variable, gym.vector.VectorWrapper) and any(layer is envs for layer in _layers(variable)):
-            for layer in _layers(variable):
+        if any(map(is_lost, statistics_in([variable]).values())):
+            return f"`{name}` has running statistics that a resume would lose; add its wrapper in make_envs"
+        if isinstance(variable, gym.vector.VectorWrapper) and any(layer is envs for layer in layers(variable)):
+            for layer in layers(variable):
                 if layer is envs:
                     break
                 if not isinstance(layer, REWARDS_ONLY):

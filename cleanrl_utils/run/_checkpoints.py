@@ -1,6 +1,7 @@
 """When a run saves, what it saves, and where it may stop."""
 
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +25,7 @@ class Checkpoints:
     """
 
     metrics: Metrics
+    refresh: Callable[[], None]  # brings `parts` up to date
 
     def __init__(self, folder: RunFolder, parts: dict[str, Any], count: SimpleNamespace, device: torch.device) -> None:
         self.folder, self.parts, self.count, self.device = folder, parts, count, device
@@ -61,6 +63,7 @@ class Checkpoints:
 
     def export(self, exchange: bool = True) -> dict[str, Any]:
         """With `exchange`, every rank must call it. Without, the other ranks get new random streams on a resume."""
+        self.refresh()
         randoms, logs = [seeding.get_states(self.device)], self.metrics.logs
         if exchange or distributed.size() == 1:
             self.metrics.write_episodes()

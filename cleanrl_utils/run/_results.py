@@ -46,10 +46,10 @@ def conclude(state: dict[str, Any], checkpoints: Checkpoints, logs: Logs, evalua
         log_evaluation(evaluation, checkpoints, logs)
         for episode, score in enumerate(evaluation.returns):
             logs.scalars({"eval/episodic_return": score}, episode)
+    logs.flush()
     recorded = video.newest(video.folder_of(video_name)) if evaluation and video_name else None
     _publish(folder, {_layout.REPLAY: recorded.read_bytes()} if recorded else {}, [_layout.REPLAY])
 
-    logs.flush()
     seconds = checkpoints.metrics.seconds
     totals = {"wall_time": seconds.total(), "seconds": dict(seconds), "evaluation": evaluation and evaluation.as_dict()}
     files.write_json(folder.path / _layout.SUMMARY, config.plain_flags(checkpoints.count) | totals)

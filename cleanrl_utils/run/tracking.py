@@ -6,7 +6,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +88,7 @@ class Logs:
     ) -> None:
         self.folder = folder
         self.mirror = mirror
+        self._before_writing: Callable[[], None] = lambda: None
         self._earlier = [folder / name for name in sizes if (folder / name).exists()]
         for path in self._earlier:
             os.truncate(path, min(sizes[path.name], path.stat().st_size))
@@ -109,7 +110,13 @@ class Logs:
         self._episodes.write(_episodes.line((step, score, length, wall_time)).encode())
         self.scalars({"charts/episodic_return": score, "charts/episodic_length": length}, step, at)
 
+    def _move(self, folder: Path) -> None:
+        self.folder, self._earlier = folder, [folder / path.name for path in self._earlier]
+        for file in (self._events, self._episodes):
+            file.path = folder / file.path.name
+
     def flush(self) -> None:
+        self._before_writing()
         self._events.flush()
         self._episodes.flush()
 
@@ -121,6 +128,7 @@ class Logs:
 
     def _secure(self) -> None:
         """Episodes are results, so a checkpoint must not get ahead of them."""
+        self._before_writing()
         self._episodes.sync()
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ Place = tuple[Any, ...]  # the keys that lead to a value
 
 
 def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return (dataclasses.is_dataclass(value) and not isinstance(value, type)) or is_statistics(value)
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -56,6 +56,12 @@ def mapped(function: Callable[[Place, Any], Any], value: Any, place: Place = ())
     return with_children(value, {key: mapped(function, item, (*place, key)) for key, item in items.items()})
 
 
+def is_statistics(value: Any) -> bool:
+    """A `RunningMeanStd`, Gymnasium's or another's."""
+    is_plain = not isinstance(value, type | Tensor) and not hasattr(value, "state_dict")
+    return is_plain and {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys()
+
+
 def live(part: Any) -> Any:
     """A part's state, not copied."""
     if hasattr(part, "state_dict"):
@@ -86,6 +92,8 @@ def encode(value: Any, place: Place = ()) -> Any:
         np.save(content := io.BytesIO(), value)
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return {TAG: kind, "npy": torch.frombuffer(bytearray(content.getbuffer()), dtype=torch.uint8)}
+    if isinstance(value, torch.Generator):
+        return {TAG: "torch generator", "device": value.device, "state": value.get_state()}
     if isinstance(value, np.random.Generator):
         return {TAG: "generator", "state": encode(value.bit_generator.state, place)}
     if type(value) is set:
@@ -104,6 +112,8 @@ def encode(value: Any, place: Place = ()) -> Any:
         return {TAG: "defaultdict", "factory": getattr(value.default_factory, "__name__", ""), "items": keys or items}
     if isinstance(value, collections.deque):
         return {TAG: "deque", "maxlen": value.maxlen, "items": list(items.values())}
+    if is_statistics(value):
+        return {TAG: "statistics", "class": type(value).__name__, "items": items}
     if _is_record(value) or hasattr(value, "_fields"):
         fields = dict(zip(getattr(value, "_fields", items), items.values(), strict=True))
         return {TAG: "dataclass" if _is_record(value) else "namedtuple", "class": type(value).__name__, "items": fields}
@@ -126,6 +136,8 @@ def decode(value: Any) -> Any:
             bits: Any = kinds[value["state"]["bit_generator"]]()
             bits.state = value["state"]
             return np.random.Generator(bits)
+        case "torch generator":
+            return torch.Generator(value["device"]).set_state(value["state"])
         case "set":
             return set(value["items"])
         case "keys":
@@ -141,8 +153,9 @@ def decode(value: Any) -> Any:
             return _class(tuple, value["class"], lambda kind: getattr(kind, "_fields", 0) == tuple(value["items"]))(
                 **value["items"]
             )
-        case "dataclass":
-            record = object.__new__(_class(object, value["class"], dataclasses.is_dataclass))
+        case "dataclass" | "statistics" as kind:
+            fits: Any = dataclasses.is_dataclass if kind == "dataclass" else callable
+            record = object.__new__(_class(object, value["class"], fits))
             vars(record).update(value["items"])
             return record
     return value

@@ -8,8 +8,10 @@ import copy
 import io
 import re
 import secrets
+import weakref
 import zipfile
 import zlib
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,8 @@ def export(part: Any) -> Any:
     def copied(_: object, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.detach().clone()
+        if isinstance(leaf, torch.Generator):
+            return leaf.clone_state()
         return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray | np.random.Generator | set) else leaf
 
     return _state.mapped(copied, _state.live(part))
@@ -53,6 +57,13 @@ def restore(part: Any, state: Any) -> None:
         part[...] = state
     elif isinstance(part, np.random.Generator):
         part.bit_generator.state = state.bit_generator.state
+    elif isinstance(part, torch.Generator):
+        part.set_state(state.get_state())
+    elif isinstance(part, deque) and not hasattr(part, "load_state_dict"):
+        part.clear()
+        part.extend(state)
+    elif _state.is_statistics(part):
+        vars(part).update(vars(state))
     elif not isinstance(part, Ring):
         part.load_state_dict(state)
 
@@ -107,7 +118,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._chunks: dict[str, list[_Chunk]] = {}  # what `state.pt` names now, by ring
-        self._edits: dict[str, int] = {}  # each frame ring's `edits` at that time
+        self._edits: dict[str, object] = {}  # each frame ring's history at that time
 
     def save(self, state: dict[str, Any]) -> None:
         """Write `state`, whose "parts" come from `export`."""
@@ -162,7 +173,7 @@ class Checkpoint:
 
     def _note(self, rings: dict[str, Ring], saved: dict[str, Any]) -> None:
         self._chunks = {name: _chunks(saved[name]) for name in rings}
-        self._edits = {name: ring.edits for name, ring in rings.items() if isinstance(ring, FrameRing)}
+        self._edits = {name: _history(ring) for name, ring in rings.items() if isinstance(ring, FrameRing)}
 
     def _path(self, name: str, chunk: _Chunk) -> Path:
         start, stop, mark = chunk
@@ -175,7 +186,7 @@ class Checkpoint:
         """
         stored = {chunk[1]: chunk for chunk in self._chunks.get(name, [])}
         is_frames = isinstance(ring, FrameRing)
-        is_intact = isinstance(ring, FrameRing) and ring.edits == self._edits.get(name)
+        is_intact = isinstance(ring, FrameRing) and _history(ring) == self._edits.get(name)
 
         def save(boundary: int) -> _Chunk:
             start, stop = max(boundary, ring.oldest), min(boundary + CHUNK_ITEMS, ring.count)
@@ -217,6 +228,11 @@ class Checkpoint:
             match = re.fullmatch(r"(.+)\.\d+-\d+(\.[0-9a-f]{8})?\.zst(\.partial)?", path.name)
             if match and match[1] in rings and path not in named:
                 path.unlink()
+
+
+def _history(ring: FrameRing) -> object:
+    """The same for as long as this very ring has only been appended to."""
+    return weakref.ref(ring), ring.edits, ring.count - ring._appended
 
 
 def _chunks(saved: dict[str, Any]) -> list[_Chunk]:

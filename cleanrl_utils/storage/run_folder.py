@@ -98,9 +98,23 @@ class RunFolder:
             self.notes.append("warning: this file system has no locks, so a second process here will not be refused.")
         self._made += [path] * is_new
 
+    def _moved_to(self) -> Path | None:
+        """Where the folder is now, if it has been renamed under the run. The open lock file went with it."""
+        with contextlib.suppress(OSError, ValueError):
+            lock = Path(f"/proc/self/fd/{self._lock.fileno() if self._lock else ''}").readlink()
+            if lock.name == _layout.LOCK and lock.parent != self.path.resolve() and (lock.parent / CONFIG).exists():
+                return lock.parent
+        return None
+
     def _read(self) -> None:
         self.saved = _records.read_config(self.path)
         config.require_same_experiment(self.path, self.saved, self.args, self.algorithm)
+        copy = self.path / Path(self.saved["script"]).name
+        require(
+            copy.name == self.script.name or not copy.is_file() or copy.read_bytes() in self._sources.values(),
+            f"{self.path} was trained by {copy.name}, not {self.script.name}; continue with that, or its copy:\n"
+            + shlex.join(["python", str(copy), "--resume", str(self.path)]),
+        )
         self.name = files.safe_name(self.saved["run_name"], limit=240)
         self._written = self.saved.get("written") or self._written_by_version_1(self.saved["args"])
         self._summary = _records.read_summary(self.path)
