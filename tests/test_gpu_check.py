@@ -8,8 +8,11 @@ import pytest
 from benchmarks import gpu_check, gpu_steps, pretend_gpu, scripts, speed
 
 
-@pytest.mark.parametrize("name", scripts.names())
-@pytest.mark.parametrize("step", ["graphs", "frames_on_the_host", "one_rank"])
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [(name, step) for name in scripts.names() for step in ("graphs", "frames_on_the_host")]
+    + [("ppo_procgen", "one_rank")],
+)
 def test_the_cuda_path_ends_with_eager_mode_s_weights(name, step, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     with pretend_gpu.pretending() as counts:

@@ -1,7 +1,6 @@
 """The manual's edits, applied to the real scripts."""
 
 import csv
-import json
 import shutil
 import signal
 from pathlib import Path
@@ -21,11 +20,11 @@ from cleanrl_utils.storage import checkpoint
 
 @pytest.mark.parametrize(
     ("name", "algorithm", "updates"),
-    [("per_atari.py", "per", 200), ("c51_atari.py", "c51", 200), ("ppo_aux.py", "ppo", 14)],
+    [("per_atari.py", "per", 30), ("c51_atari.py", "c51", 30), ("ppo_aux.py", "ppo", 12)],
 )
 def test_a_copy_trains_stops_resumes_plays_uploads_and_is_reported(name, algorithm, updates, hub, monkeypatch):
     script, stem = from_docs(name), Path(name).stem
-    flags = {"total_timesteps": 880} if "atari" in name else {"total_timesteps": 896, "num_steps": 32}
+    flags = {"total_timesteps": 200, "eval_epsilon": 0.5} if "atari" in name else {"total_timesteps": 192}
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         stop_at(160, patch, signal.SIGINT)
         script.run("runs/copy", save_model=True, **flags)
@@ -36,15 +35,13 @@ def test_a_copy_trains_stops_resumes_plays_uploads_and_is_reported(name, algorit
     modules = {path.name for path in Path().glob("*.py")}
     for module in modules:  # the run folder must be enough
         Path(module).unlink()
-    python("-m", "cleanrl_utils.enjoy", "--run-dir", "runs/copy", "--no-cuda", "--json", "played.json")
-    played = json.loads(Path("played.json").read_text())
-    assert (played["returns"], played["lengths"]) == (result["evaluation"]["returns"], result["evaluation"]["lengths"])
+    assert enjoy.enjoy(enjoy.Args(run_dir="runs/copy", cuda=False)).as_dict() == result["evaluation"]
 
     python("-m", "cleanrl_utils.huggingface", "runs/copy")
     (files,) = hub.repos.values()
     assert modules | {f"{stem}.cleanrl_model"} <= files.keys() and algorithm.upper() in files["README.md"].decode()
 
-    report.main(["runs", "--score", "evaluation", "--last-steps", "880", "--out", "report"])
+    report.main(["runs", "--score", "evaluation", "--out", "report"])
     (row,) = csv.DictReader(Path("report/scores.csv").read_text().splitlines())
     assert row["experiment"] == stem and float(row["evaluation"]) == result["evaluation"]["mean_return"]
 

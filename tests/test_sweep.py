@@ -129,7 +129,7 @@ def test_workers_share_cores_and_gpus(monkeypatch):
 def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
     for name in ("PYTHONPATH", "PATH"):
         monkeypatch.setenv(name, environment()[name])
-    command = shlex.join(["python", *words("ppo", total_timesteps=960)])
+    command = shlex.join(["python", *words("ppo", total_timesteps=480)])
     flags = ["--env-ids", "maze", "nonesuch", "--command", command, "--num-seeds", "1", "--slurm-gpus", "0"]
     args = benchmark.parse([*flags, "--slurm-wait", "--out", "study"])
     good, bad = jobs = benchmark.plan(args)
@@ -149,4 +149,4 @@ def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
     threading.Thread(target=preempt, daemon=True).start()
     assert slurm.submit(jobs, args, cluster="local") == [bad]
     assert good.log.read_text().count("$ python") == 2 and "Stopped." in good.log.read_text()
-    assert good.is_done() and summary(good.run_dir)["gradient_steps"] == 60
+    assert good.is_done() and summary(good.run_dir)["gradient_steps"] == 30
