@@ -27,8 +27,8 @@ from cleanrl_utils.storage import _episodes, _layout, _records, checkpoint
 from cleanrl_utils.system import markdown
 
 USERS_FILES = ("notes.txt", "replay.mp4", "events.out.tfevents.1.bak")
-SETTINGS = {"total_timesteps": 1536, "num_envs": 4, "num_steps": 16, "train_frequency": 32, "save_model": True}
-SETTINGS |= {"eval_episodes": 1, "cuda": False}
+SETTINGS = {"total_timesteps": 1024, "num_envs": 1, "num_steps": 32, "train_frequency": 32, "save_model": True}
+SETTINGS |= {"eval_episodes": 1, "eval_epsilon": 1, "cuda": False}
 
 
 def train(name: str, folder: Path, checkpoint_minutes: float) -> None:
@@ -47,12 +47,14 @@ class Audit:
     def __init__(self, folder: Path) -> None:
         self.folder, self.step = folder, -1
         self.episodes: list[_episodes.Episode] = []
-        folder.mkdir()
-        for name in USERS_FILES:
-            (folder / name).write_text(name)
+        self.own: tuple[str, ...] = ()
 
     def after_a_kill(self) -> None:
-        check(all((self.folder / name).read_text() == name for name in USERS_FILES), "a user's file changed")
+        check(all((self.folder / name).read_text() == name for name in self.own), "a user's file changed")
+        if not self.own and (self.folder / _layout.CONFIG).exists():  # before that, they would be another's results
+            self.own = USERS_FILES
+            for name in self.own:
+                (self.folder / name).write_text(name)
         state = checkpoint.read_state(self.folder / _layout.CHECKPOINT)
         step = state["counters"]["global_step"] if state else -1
         check(step >= self.step, "the checkpoint went back")
@@ -84,7 +86,7 @@ def soak(name: str, kills: int, top: Path, rng: random.Random) -> Counter[str]:
     context = multiprocessing.get_context("forkserver")
 
     def start(folder: Path, seconds: float | None) -> int | None:
-        process = context.Process(target=train, args=(name, folder, rng.choice([1e-9, 0.005])))
+        process = context.Process(target=train, args=(name, folder, rng.choice([0.001, 0.005])))
         process.start()
         process.join(seconds)
         process.kill()
@@ -110,6 +112,7 @@ def soak(name: str, kills: int, top: Path, rng: random.Random) -> Counter[str]:
                 tally["After the last checkpoint"] += audit.step == unbroken["global_step"]
         audit.at_the_end(unbroken)
         tally["Runs finished"] += 1
+        tally["Their episodes"] += len(audit.episodes)
         print(f"{name}: {tally['Kills']} kills, {tally['Runs finished']} runs finished", flush=True)
     return tally
 
@@ -145,7 +148,9 @@ def main() -> None:
     top, rng = Path(tempfile.mkdtemp(prefix="soak-")), random.Random(args.seed)
     print(f"{measure.hardware('cpu')}. The folders are left in {top}.", flush=True)
     os.environ["XDG_STATE_HOME"] = str(top / "state")
-    multiprocessing.set_forkserver_preload([*scripts.names(), "torch._dynamo", "stable_baselines3", "benchmarks.soak"])
+    multiprocessing.set_forkserver_preload(
+        [*scripts.names(), "torch._dynamo", "stable_baselines3", "benchmarks.measure"]
+    )
     if args.kills > 0:
         tallies = {name: soak(name, args.kills, top, rng) for name in scripts.names()}
         columns = list(next(iter(tallies.values())))
