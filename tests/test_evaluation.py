@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from copies import edited
 from helpers import ROOT, network, python, summary, train, vector, words
 
 import dqn_atari
@@ -17,7 +18,7 @@ from cleanrl_utils import cli, enjoy, scores
 from cleanrl_utils.envs import _suites, atari
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.evals import dqn_eval, ppo_eval
-from cleanrl_utils.storage import models
+from cleanrl_utils.storage import _player, models
 
 
 def play(line):
@@ -156,11 +157,38 @@ def test_a_renamed_and_edited_copy_plays_but_only_for_the_account_that_ran_it(mo
     assert "imported" in capsys.readouterr().out
 
     monkeypatch.setenv("XDG_STATE_HOME", "elsewhere")  # as when the folder was downloaded
-    with pytest.raises(UsageError, match="another network"):
+    with pytest.raises(UsageError, match=r"another network.*--script"):
         play("--run-dir run")
-    output = capsys.readouterr().out
-    assert "imported" not in output and "--script" in output
+    assert "imported" not in capsys.readouterr().out
     assert play("--run-dir run --script run/my_idea.py").lengths == expected
+
+
+def test_a_bare_model_whose_tensors_fit_is_not_played_by_another_network():
+    run = edited("ppo", ("x.relu()", "x.tanh()")).run(save_model=True)
+    shutil.copy(next(run.glob("*.cleanrl_model")), "bare")
+    with pytest.raises(UsageError, match=r"another network.*--script"):
+        play("--model-path bare")
+    expected = summary(run)["evaluation"]["lengths"]
+    assert play(f"--model-path bare --script my_idea.py --eval-episodes {len(expected)}").lengths == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_stock"),
+    [
+        ("", "", True),
+        ("gamma: float = 0.99", "gamma: float = 0.5", True),
+        ("optimizer.step()", "optimizer.step(None)", True),
+        ("from torch import Tensor, nn", "from torch import Tensor, nn, optim  # a comment", True),
+        ("from torch import Tensor, nn", "from mine import Tensor, nn", False),
+        ("nn.ReLU(", "nn.SiLU(", False),
+        ("    def policy(", "    network.train()\n    def policy(", False),
+    ],
+)
+@pytest.mark.parametrize("script", models.SCRIPTS.values())
+def test_only_an_edit_to_the_playing_code_changes_its_digest(script, old, new, is_stock):
+    source = (ROOT / f"{script}.py").read_text()
+    digest = _player.digest(source.replace(old, new).encode())
+    assert old in source and digest and (digest in _player.STOCK) == is_stock
 
 
 class Payload:

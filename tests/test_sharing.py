@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from copies import edited
 from helpers import contents, network, python, same, scalars, summary, train, video_frames, weights, words
 from hub_server import TOKEN
 from huggingface_hub import ModelCard
@@ -78,6 +79,16 @@ def test_ppo_with_no_video_survives_a_refusal_and_uploads_later(hub):
         )
     )
     assert same(weights("again"), weights("a run"))
+
+
+def test_the_card_of_a_script_edited_under_its_own_name_plays_that_script(hub):
+    script = edited("ppo", ("x.relu()", "x.tanh()"), name="mine.py")
+    Path("mine.py").rename("ppo_procgen.py")
+    script.__file__ = "ppo_procgen.py"
+    python("-m", "cleanrl_utils.huggingface", script.run(save_model=True))
+    (repo,) = hub.repos
+    assert "--script downloaded/ppo_procgen.py" in hub.repos[repo]["README.md"].decode()
+    assert "--script" in python("-m", "cleanrl_utils.enjoy", "--hf-repository", repo, code=2)
 
 
 def test_a_503_from_xet_is_retried(hub):

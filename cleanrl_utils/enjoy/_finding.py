@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout, _records, _sources, _state, checkpoint, models
+from cleanrl_utils.storage import _layout, _player, _records, _sources, _state, checkpoint, models
 from cleanrl_utils.system import files
 
 
@@ -81,7 +81,7 @@ def _from_hub(args: Any) -> tuple[models.Model, dict[str, Any] | None]:
 
 
 def script_for(given: str | None, model: models.Model, copy: Path | None) -> tuple[Path, _sources.Sources]:
-    """`--script`; else the run's own copy, if this account has trained with it; else the installed script."""
+    """`--script`; else the run's own copy, if this account has trained with it; else the installed one, if it fits."""
     if given:
         path = Path(os.path.expanduser(given))
         require(path.is_file(), f"--script: there is no file {given}")
@@ -95,7 +95,17 @@ def script_for(given: str | None, model: models.Model, copy: Path | None) -> tup
     )
     # By path: importing it by name would prefer a downloaded namesake in the current folder.
     installed = Path(__file__).parents[2] / f"{models.SCRIPTS[str(model.algorithm)]}.py"
-    if list(sources.values()) != [installed.read_bytes()]:
+    if copy and sources:
+        player = _player.digest(sources[copy.name])
+    else:
+        player = None if model.path.name == _layout.STATE else models._labelled(model.path)[1].get("player")
+    if isinstance(player, str):
+        require(
+            _player.agree(player, _player.digest(installed.read_bytes())),
+            f"{model.path} was trained with another network, policy or games than the installed {installed.name} has; "
+            "read the script that trained it, and pass that as --script",
+        )
+    else:
         print(f"Playing with the installed {installed.name}. If the model comes from a copy whose network or games")
         print("were edited, read that copy and pass it as --script.")
     return installed, {installed.name: installed.read_bytes()}

@@ -20,7 +20,7 @@ from huggingface_hub.utils import httpx, validate_repo_id
 from cleanrl_utils import cli, config, video
 from cleanrl_utils.errors import RunError, UsageError, require
 from cleanrl_utils.huggingface import model_card
-from cleanrl_utils.storage import _layout, _records, _sources, models
+from cleanrl_utils.storage import _layout, _player, _records, _sources, models
 from cleanrl_utils.system._console import first_line
 
 T = TypeVar("T")
@@ -121,7 +121,9 @@ def push_to_hub(
     if revision != "main" and not create_pr:
         _retrying(lambda: api.create_branch(repo.repo_id, branch=revision, exist_ok=True))
     returns, (script_name, *modules) = [float(score) for score in episodic_returns], sources or [""]
-    card = model_card.write(flags, returns, repo.repo_id, algo_name, script_name, _layout.REPLAY in uploads, modules)
+    edited = _player.digest(sources.get(script_name, b"")) not in {None, *_player.STOCK}
+    has_video = _layout.REPLAY in uploads
+    card = model_card.write(flags, returns, repo.repo_id, algo_name, script_name, has_video, modules, edited)
     uploads["README.md"] = card.encode()
 
     def commit() -> None:

@@ -20,6 +20,7 @@ def write(
     script: str | None,
     has_video: bool,
     modules: Sequence[str] = (),
+    edited: bool = False,
 ) -> str:
     env_id = str(flags["env_id"])
     result = f"{np.mean(returns):.2f} +/- {np.std(returns):.2f}"
@@ -37,7 +38,7 @@ def write(
     playing = {"hf_repository": repo_id} | {name: flags.get(name) for name in ("env_id", "seed", "eval_epsilon")}
     playing["eval_episodes"] = len(returns)
     download = shlex.join(["hf", "download", repo_id, script or "", *modules, "--local-dir", "downloaded"])
-    is_own = script and script.removesuffix(".py") not in models.SCRIPTS.values()
+    is_own = script and (edited or script.removesuffix(".py") not in models.SCRIPTS.values())
     play = config.command_line(
         ["python", "-m", "cleanrl_utils.enjoy"], playing | {"script": f"downloaded/{script}" if is_own else None}
     )

@@ -8,7 +8,7 @@ from cleanrl_utils import _script, config, video
 from cleanrl_utils.evals import Evaluation
 from cleanrl_utils.run._checkpoints import Checkpoints
 from cleanrl_utils.run.tracking import Logs
-from cleanrl_utils.storage import _layout, models
+from cleanrl_utils.storage import _layout, _player, models
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import files
 from cleanrl_utils.system._console import say
@@ -29,7 +29,8 @@ def log_evaluation(evaluation: Evaluation, checkpoints: Checkpoints, logs: Logs)
 
 def model_file(folder: RunFolder, network: Any) -> bytes:
     flags = config.learning_flags(config.plain_flags(folder.args), _script.free_flags(folder.args))
-    return models._serialized(network, folder.algorithm, flags)
+    player = _player.digest(folder._sources.get(folder.script.name, b""))
+    return models._serialized(network, folder.algorithm, flags, player)
 
 
 def conclude(state: dict[str, Any], checkpoints: Checkpoints, logs: Logs, evaluate: Evaluate) -> None:

@@ -38,7 +38,7 @@ def save(path: Path, network: nn.Module, algorithm: str, flags: dict[str, Any]) 
         file.write(_serialized(network, algorithm, flags))
 
 
-def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any]) -> bytes:
+def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any], player: str | None = None) -> bytes:
     """The label goes in the state dict's own `_metadata`, which `load_state_dict` passes over."""
     state: Any = network.state_dict()
     weights: Any = OrderedDict()
@@ -48,7 +48,8 @@ def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any]) -> by
         )
         weights[_plain(name)] = tensor.cpu().contiguous()
     weights._metadata = getattr(state, "_metadata", {})
-    weights._metadata.setdefault("", {})["onefile_rl"] = json.dumps({"algorithm": algorithm, "flags": flags})
+    label = {"algorithm": algorithm, "flags": flags, "player": player}
+    weights._metadata.setdefault("", {})["onefile_rl"] = json.dumps(label)
     content = io.BytesIO()
     torch.save(weights, content)
     return content.getvalue()
@@ -56,6 +57,12 @@ def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any]) -> by
 
 def _plain(name: str) -> str:
     return name.replace("_orig_mod.", "")  # which `torch.compile(module)` adds
+
+
+def _labelled(path: Path) -> tuple[Any, dict[str, Any]]:
+    with path.open("rb") as file:
+        weights = torch.load(file, map_location="cpu", weights_only=True)
+    return weights, json.loads(getattr(weights, "_metadata", {}).get("", {}).get("onefile_rl", "{}"))
 
 
 def read(path: str | Path) -> Model:
@@ -66,9 +73,7 @@ def read(path: str | Path) -> Model:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():
                     raise ValueError("wrong checksum")
-        with path.open("rb") as file:
-            weights = torch.load(file, map_location="cpu", weights_only=True)
-        label = json.loads(getattr(weights, "_metadata", {}).get("", {}).get("onefile_rl", "{}"))
+        weights, label = _labelled(path)
         algorithm, flags = label.get("algorithm"), dict(label.get("flags", {}))
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
