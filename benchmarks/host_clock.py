@@ -71,6 +71,7 @@ def empty_the_device(clock: Clock) -> None:
     Tensor.lerp_ = lambda self, *_: self  # type: ignore[method-assign]  # a target network's arithmetic
     graph = type("Graph", (), {"replay": lambda self: None})
     cuda = {"Stream": object, "CUDAGraph": graph, "synchronize": lambda: None, "is_available": lambda: False}
+    cuda["mem_get_info"] = lambda device: (10**11, 10**11)
     vars(torch.cuda).update(cuda, stream=contextlib.nullcontext, graph=lambda *_, **__: contextlib.nullcontext())
 
     capture: Any = accelerate.Accelerator.capture
