@@ -1,6 +1,6 @@
 """Kill each script at random moments, and audit its folder after every kill. Then watch PPO's memory.
 
-docs/resuming.md has the method and the figures.
+docs/resuming.md and docs/performance.md have the methods and the figures.
 """
 
 import argparse
