@@ -57,12 +57,16 @@ class Args:
     """Record occasional training games and the final evaluation under videos/."""
     save_model: Free[bool] = False
     """Save the weights at the end, then evaluate them."""
+    save_every: Free[int] = 0
+    """Steps between the models kept under snapshots/. 0: never."""
     upload_model: Free[bool] = False
     """Push the model to the Hugging Face Hub. Implies --save-model."""
     hf_entity: Free[str] = ""
     """The Hub user or organisation. Empty: the one logged in."""
     load_model: str | None = None
-    """Start from the weights in this file."""
+    """Start from the weights in this model file or run folder."""
+    transfer: bool = False
+    """Let --load-model come from any game or network, and load the tensors that fit."""
     run_dir: Free[str | None] = None
     """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
     resume: Free[str | None] = None
@@ -82,6 +86,16 @@ class Args:
     """The game: Pong or PongNoFrameskip-v4, or ALE/Pong-v5 for sticky actions."""
     env_backend: Literal["envpool", "gymnasium"] = "envpool"
     """EnvPool's threads, or the wrappers of make_env. An edited make_env always gets the wrappers."""
+    episodic_life: bool = True
+    """End the learning episode at a lost life. Logged scores are always those of whole games."""
+    clip_rewards: bool = True
+    """Learn from the sign of each reward."""
+    fire_reset: bool = True
+    """Press FIRE to start each learning episode, where the game has it."""
+    noop_max: int = 30
+    """Start each game with a random number of idle frames, up to this. 0: always start alike."""
+    full_action_space: bool = False
+    """Offer all 18 actions, in place of those that the game uses."""
     num_envs: int = 8
     """Games played at once. The number of updates does not depend on it."""
     total_timesteps: int = 10_000_000
@@ -119,6 +133,7 @@ class Args:
 def check(args: Args) -> None:
     checks.common(args)
     checks.between(args, 0, 1, "tau", "start_e", "end_e", "eval_epsilon")
+    checks.between(args, 0, 1000, "noop_max")
     checks.at_least(args, 0, "learning_starts", "exploration_fraction")
     checks.at_least(args, 1, "buffer_size", "batch_size", "n_step", "log_every")
     checks.at_least(args, 1, "train_frequency", "target_network_frequency")
@@ -138,27 +153,31 @@ def check(args: Args) -> None:
         print("warning: the run ends before its first update; lower --learning-starts or raise --total-timesteps.")
 
 
-def make_env(env_id: str, seed: int, idx: int, capture_video: bool, run_name: str) -> Callable[[], gym.Env]:
+def make_env(
+    env_id: str, seed: int, idx: int, capture_video: bool, run_name: str, protocol: atari.Protocol = atari.STANDARD
+) -> Callable[[], gym.Env]:
     """One preprocessed game. Add your own wrappers here."""
 
     def thunk() -> gym.Env:
         from stable_baselines3.common import atari_wrappers as wrappers
 
-        env = atari.make_game(env_id)
+        env = atari.make_game(env_id, protocol.full_action_space)
         if atari.has_noop(env):
-            env = wrappers.NoopResetEnv(env, noop_max=atari.NOOP_MAX)
+            env = wrappers.NoopResetEnv(env, noop_max=protocol.noops)
         env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)
-        env = gym.wrappers.TimeLimit(env, atari.MAX_STEPS)
+        env = gym.wrappers.TimeLimit(env, protocol.max_steps)
         if capture_video and idx == 0:
             env = video.RecordVideo(env, run_name)
         env = gym.wrappers.RecordEpisodeStatistics(env)  # here it sees whole games and raw rewards
-        env = wrappers.EpisodicLifeEnv(env)
-        if atari.has_fire(env):
+        if protocol.episodic_life:
+            env = wrappers.EpisodicLifeEnv(env)
+        if protocol.fire_reset and atari.has_fire(env):
             env = wrappers.FireResetEnv(env)
-        env = wrappers.ClipRewardEnv(env)
+        if protocol.clip_rewards:
+            env = wrappers.ClipRewardEnv(env)
         env = wrappers.WarpFrame(env, 84, 84)  # OpenCV's grey, which existing models were trained on
         env = gym.wrappers.ReshapeObservation(env, (84, 84))
-        env = gym.wrappers.FrameStackObservation(env, 4)  # last to change frames: replay relies on the overlap
+        env = gym.wrappers.FrameStackObservation(env, 4)  # wrappers that change frames go before it
         env.action_space.seed(seed)
         return atari.ReportGames(env, seed)
 
@@ -168,8 +187,9 @@ def make_env(env_id: str, seed: int, idx: int, capture_video: bool, run_name: st
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
     """The games, one per seed: uint8 stacks of (n, 4, 84, 84) that reset in the same step."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
-    thunks = [make_env(args.env_id, seed, i, bool(video_name), video_name or "") for i, seed in enumerate(seeds)]
-    return atari.vectorize(thunks, args.env_id, seeds, args.env_backend, video_name)
+    protocol, name = atari.Protocol.of(vars(args)), video_name or ""
+    thunks = [make_env(args.env_id, seed, i, bool(name), name, protocol) for i, seed in enumerate(seeds)]
+    return atari.vectorize(thunks, args.env_id, seeds, args.env_backend, video_name, protocol)
 
 
 class QNetwork(nn.Module):

@@ -7,6 +7,7 @@ The settings are those of Procgen's easy-mode benchmark, with the IMPALA network
 and all departures from the papers.
 """
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -22,6 +23,7 @@ from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.contract import Free, Policy
 from cleanrl_utils.envs import procgen
 from cleanrl_utils.errors import require
+from cleanrl_utils.evals import playing
 from cleanrl_utils.layers import Float32Linear, channels_last
 from cleanrl_utils.run import Run
 
@@ -53,12 +55,16 @@ class Args:
     """Record occasional training episodes and the final evaluation under videos/."""
     save_model: Free[bool] = False
     """Save the weights at the end, then evaluate them."""
+    save_every: Free[int] = 0
+    """Steps between the models kept under snapshots/. 0: never."""
     upload_model: Free[bool] = False
     """Push the model to the Hugging Face Hub. Implies --save-model."""
     hf_entity: Free[str] = ""
     """The Hub user or organisation. Empty: the one logged in."""
     load_model: str | None = None
-    """Start from the weights in this file."""
+    """Start from the weights in this model file or run folder."""
+    transfer: bool = False
+    """Let --load-model come from any game or network, and load the tensors that fit."""
     run_dir: Free[str | None] = None
     """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
     resume: Free[str | None] = None
@@ -114,10 +120,12 @@ class Args:
     """Gradients are scaled down to this norm."""
     target_kl: float | None = None
     """Skip a rollout's remaining epochs once the approximate KL passes this."""
+    network: Literal["impala", "cnn", "cnn_small", "conv_only", "mlp"] = "impala"
+    """The layers beneath the policy and the value, named as in openai/baselines."""
     model_scale: int = 1
-    """Multiplies the channels of every convolution."""
+    """Multiplies the channels of IMPALA's convolutions."""
     pool_head: bool = False
-    """Average the last feature map over space in place of flattening it (arXiv:2503.05546)."""
+    """Average IMPALA's last feature map over space in place of flattening it (arXiv:2503.05546)."""
 
 
 def check(args: Args) -> None:
@@ -126,6 +134,8 @@ def check(args: Args) -> None:
     checks.at_least(args, 0, "ent_coef", "vf_coef")
     checks.at_least(args, 1, "num_steps", "num_minibatches", "update_epochs", "model_scale")
     checks.positive(args, "clip_coef", "max_grad_norm", "target_kl")
+    require(args.network == "impala" or args.model_scale == 1, "--model-scale applies to --network impala only")
+    require(args.network == "impala" or not args.pool_head, "--pool-head applies to --network impala only")
     ranks, rollout = distributed.size(), args.num_envs * args.num_steps
     size = f"{rollout // ranks:,} steps (--num-envs x --num-steps{' / ranks' * (ranks > 1)})"
     require(args.num_envs % ranks == 0, f"--num-envs is the total, and must be a multiple of the {ranks} ranks")
@@ -178,39 +188,77 @@ class ImpalaStage(nn.Module):
         return self.res_block1(self.res_block0(x))
 
 
-def head(inputs: int, outputs: int, gain: float) -> nn.Linear:
-    layer = Float32Linear(inputs, outputs)
+def impala(shape: tuple[int, ...], model_scale: int, pool_head: bool) -> list[nn.Module]:
+    height, width, colours = shape
+    narrow, wide = 16 * model_scale, 32 * model_scale
+    return [
+        ImpalaStage(colours, narrow),
+        ImpalaStage(narrow, wide),
+        ImpalaStage(wide, wide),
+        nn.Sequential(nn.ReLU(), nn.AvgPool2d((height // 8, width // 8)) if pool_head else nn.Identity()),
+        nn.Flatten(),
+        nn.Linear(wide if pool_head else wide * (height // 8) * (width // 8), 256),
+        nn.ReLU(),
+    ]
+
+
+def orthogonal(layer: Any, gain: float = 2**0.5) -> Any:
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
 
 
+def head(inputs: int, outputs: int, gain: float) -> nn.Linear:
+    return orthogonal(Float32Linear(inputs, outputs), gain)
+
+
+def cnn(shape: tuple[int, ...], convolutions: list[tuple[int, ...]], units: int | None) -> list[nn.Module]:
+    """Each convolution is (channels, kernel, stride) and any padding. A linear layer of `units` may follow."""
+    layers: list[nn.Module] = []
+    channels = shape[-1]
+    for convolution in convolutions:
+        layer = orthogonal(nn.Conv2d(channels, *convolution))  # type: ignore[arg-type]
+        if not units:
+            nn.init.xavier_uniform_(layer.weight)
+        layers, channels = [*layers, layer, nn.ReLU()], layer.out_channels
+    layers.append(nn.Flatten())
+    return [*layers, orthogonal(nn.Linear(count_features(layers, shape), units)), nn.ReLU()] if units else layers
+
+
+def count_features(layers: list[nn.Module], shape: tuple[int, ...]) -> int:
+    with playing(network := nn.Sequential(*layers)):  # which leaves no trace in a batch norm or a random stream
+        return network(torch.zeros(2, *shape).permute(0, 3, 1, 2)).shape[1]
+
+
 class Agent(nn.Module):
-    def __init__(self, envs: Any, model_scale: int = 1, pool_head: bool = False) -> None:
+    def __init__(self, envs: Any, model_scale: int = 1, pool_head: bool = False, network: str = "impala") -> None:
         super().__init__()
-        height, width, colours = envs.single_observation_space.shape
-        narrow, wide = 16 * model_scale, 32 * model_scale
-        self.network = nn.Sequential(
-            ImpalaStage(colours, narrow),
-            ImpalaStage(narrow, wide),
-            ImpalaStage(wide, wide),
-            nn.Sequential(nn.ReLU(), nn.AvgPool2d((height // 8, width // 8)) if pool_head else nn.Identity()),
-            nn.Flatten(),
-            nn.Linear(wide if pool_head else wide * (height // 8) * (width // 8), 256),
-            nn.ReLU(),
-        )
-        self.actor = head(256, int(envs.single_action_space.n), gain=0.01)
-        self.critic = head(256, 1, gain=1)
+        shape = envs.single_observation_space.shape
+        if network == "impala":
+            layers = impala(shape, model_scale, pool_head)
+        elif network == "cnn":
+            layers = cnn(shape, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512)
+        elif network == "cnn_small":
+            layers = cnn(shape, [(8, 8, 4), (16, 4, 2)], 128)
+        elif network == "conv_only":
+            layers = cnn(shape, [(32, 8, 4, 2), (64, 4, 2, 1), (64, 3, 1, 1)], None)
+        elif network == "mlp":
+            first, second = (orthogonal(nn.Linear(inputs, 64)) for inputs in (math.prod(shape), 64))
+            layers = [nn.Flatten(), first, nn.Tanh(), second, nn.Tanh()]
+        self.divisor = 1 if network == "mlp" else 255  # openai/baselines scales frames for convolutions only
+        self.network, features = nn.Sequential(*layers), count_features(layers, shape)
+        self.actor = head(features, int(envs.single_action_space.n), gain=0.01)
+        self.critic = head(features, 1, gain=1)
         channels_last(self)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Frames of (n, 64, 64, 3), from 0 to 255, to the log-probability of each action, and the value."""
-        hidden = self.network(obs.permute(0, 3, 1, 2) / 255)  # already channels-last in memory
+        hidden = self.network(obs.permute(0, 3, 1, 2) / self.divisor)  # already channels-last in memory
         return self.actor(hidden).log_softmax(1), self.critic(hidden).squeeze(1)
 
 
 def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
-    return Agent(envs, args.model_scale, args.pool_head)
+    return Agent(envs, args.model_scale, args.pool_head, args.network)
 
 
 def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:

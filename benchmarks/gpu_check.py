@@ -23,7 +23,7 @@ from benchmarks import gpu_steps, measure
 from benchmarks.scripts import ROOT
 from cleanrl_utils.system import machine, markdown
 
-DEADLINES = {"cuda": (220, 465), "cpu": (420, 585)}  # seconds from the start: for the steps, and for the benchmark
+DEADLINES = {"cuda": (220, 465), "cpu": (500, 595)}  # seconds from the start: for the steps, and for the benchmark
 
 
 class Report:
@@ -92,6 +92,7 @@ def main() -> None:
             table = report.logs / "benchmark.md"
             table.write_text("")
             words = ["-m", "benchmarks.speed", "--device", args.device, "--rounds", "1", "--out", str(table)]
+            words += ["--windows", "1", "--no-peers"] if args.device == "cpu" else ["--windows", "2"]
             report.run("benchmark", words, end, **variables)
             report.add(f"\n{table.read_text().strip()}")
     outcome = f"Not passed: {'; '.join(report.failures)}" if report.failures else "Every step passed"

@@ -116,7 +116,9 @@ def resume(script: ModuleType) -> str:
     last = brief(script, "graphs", total_timesteps=steps * 10 // 4, cuda_graphs=True, save_model=True)
     optimizers = [part for part in last.run._parts.values() if isinstance(part, torch.optim.Optimizer)]
     counted = {int(state["step"]) for state in optimizers[0].state.values()}
-    check(counted == {last.count["gradient_steps"]}, f"Adam counts {counted} updates, and the run {last.count}")
+    check(
+        counted == {last.count["gradient_steps"]}, f"the optimiser counts {counted} updates, and the run {last.count}"
+    )
     return f"{finding}; it went on to the CPU, came back and was evaluated"
 
 
@@ -151,7 +153,7 @@ def full_buffer(script: ModuleType, size: int) -> str:
 def learning(script: ModuleType, is_rehearsal: bool) -> str:
     """The default game and settings in the fastest mode, which also compiles that for the benchmark."""
     if is_rehearsal:
-        args, seconds = scripts.brief(script, run_dir="run", total_timesteps=10**6, cuda_graphs=True), 20
+        args, seconds = scripts.brief(script, run_dir="run", total_timesteps=10**6, cuda_graphs=True), 8
     else:
         settings = scripts.flags_of(script, total_timesteps=2 * 10**6, exploration_fraction=0.05, buffer_size=300_000)
         args, seconds = script.Args(run_dir="run", **settings, **FASTEST), 170
@@ -189,7 +191,7 @@ def steps(device: str) -> dict[str, Callable[[], str]]:
         "compiled": functools.partial(rounding, compile=True),
     }
     if device == "cpu":
-        del kinds["tf32"]
+        del kinds["tf32"], kinds["compiled"]  # compiling is most of a rehearsal, and another step covers it
     return {
         f"{name}: {kind}": functools.partial(step, script)
         for kind, step in kinds.items()

@@ -6,6 +6,7 @@ CUDA graph. It shows nothing about kernels, streams or pinned memory.
 """
 
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -73,6 +74,7 @@ def pretending() -> Iterator[Counter[str]]:
         set_up(self, args)
         if args.cuda:
             self.device, self.graphs, self.notes = DEVICE, args.cuda_graphs, ["The GPU is pretended."]
+            self.radam_options = {"capturable": True}
 
     def load_on_device(optimizer: torch.optim.Optimizer, state: Any) -> None:
         load(optimizer, torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, state))
@@ -90,6 +92,7 @@ def pretending() -> Iterator[Counter[str]]:
     replacements: list[tuple[Any, str, Any]] = [
         (Accelerator, "__init__", set_up_pretended),
         (torch.optim.Optimizer, "load_state_dict", load_on_device),
+        (sys.modules["torch.optim.radam"], "_get_capturable_supported_devices", lambda **options: ["cpu"]),
         (_transfer, "on_host", on_host),
         (_transfer, "_ship", counted("uploads", ship)),
         (Tensor, "cpu", to_host),

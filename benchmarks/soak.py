@@ -4,6 +4,7 @@ docs/resuming.md and docs/performance.md have the methods and the figures.
 """
 
 import argparse
+import csv
 import multiprocessing
 import os
 import random
@@ -23,7 +24,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from benchmarks import measure, scripts
 from benchmarks.measure import check
 from cleanrl_utils import cli
-from cleanrl_utils.storage import _episodes, _layout, _records, checkpoint
+from cleanrl_utils.storage import _episodes, _layout, _records, _snapshots, checkpoint, models
 from cleanrl_utils.system import markdown
 
 USERS_FILES = ("notes.txt", "replay.mp4", "events.out.tfevents.1.bak")
@@ -31,13 +32,18 @@ SETTINGS = {"total_timesteps": 1024, "num_envs": 1, "num_steps": 32, "train_freq
 SETTINGS |= {"eval_episodes": 1, "eval_epsilon": 1, "cuda": False}
 
 
-def train(name: str, folder: Path, checkpoint_minutes: float) -> None:
+SNAPSHOTS = {"save_every": 100, "eval_every": 400}
+
+
+def train(name: str, folder: Path, checkpoint_minutes: float, settings: dict[str, Any]) -> None:
     torch.set_num_threads(1)
     script = scripts.load(name)
     with open(folder.with_suffix(".log"), "a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    args = scripts.brief(script, **SETTINGS, run_dir=str(folder), checkpoint_minutes=checkpoint_minutes)
+    if scripts.flags_of(script, lstm_size=0):  # its minibatches are of whole games, and there is one
+        settings = settings | {"num_minibatches": 1}
+    args = scripts.brief(script, **settings, run_dir=str(folder), checkpoint_minutes=checkpoint_minutes)
     cli.run(lambda: script.train(args))
 
 
@@ -81,12 +87,23 @@ class Audit:
         check(not list(self.folder.rglob("*.partial")), "a partial file is left")
 
 
-def soak(name: str, kills: int, top: Path, rng: random.Random) -> Counter[str]:
+def history(folder: Path) -> tuple[list[int], list[str]]:
+    """The steps of the snapshots and of the evaluations. The best model has to be that of the best evaluation."""
+    rows = list(csv.DictReader((folder / _layout.EVALUATIONS).read_text().splitlines()))
+    steps = [models._label(folder / _snapshots.name_of(step))["step"] for step in _snapshots.steps_in(folder)]
+    if len(rows) > 1:
+        best = max(reversed(rows), key=lambda row: float(row["return"]))
+        kept = models._label(folder / _snapshots.name_of(_snapshots.BEST))
+        check(kept["step"] == int(best["global_step"]), "the best model is not that of the best evaluation")
+    return steps, [row["global_step"] for row in rows]
+
+
+def soak(name: str, kills: int, top: Path, rng: random.Random, settings: dict[str, Any]) -> Counter[str]:
     """Each start is forked from a process that has the libraries loaded, so that no kill is spent on imports."""
     context = multiprocessing.get_context("forkserver")
 
     def start(folder: Path, seconds: float | None) -> int | None:
-        process = context.Process(target=train, args=(name, folder, rng.choice([0.001, 0.005])))
+        process = context.Process(target=train, args=(name, folder, rng.choice([0.001, 0.005]), settings))
         process.start()
         process.join(seconds)
         process.kill()
@@ -111,6 +128,9 @@ def soak(name: str, kills: int, top: Path, rng: random.Random) -> Counter[str]:
                 tally["Before the first checkpoint"] += audit.step < 0
                 tally["After the last checkpoint"] += audit.step == unbroken["global_step"]
         audit.at_the_end(unbroken)
+        check(
+            history(audit.folder) == history(top / f"{name}-unbroken"), "a snapshot or evaluation is missing or extra"
+        )
         tally["Runs finished"] += 1
         tally["Their episodes"] += len(audit.episodes)
         print(f"{name}: {tally['Kills']} kills, {tally['Runs finished']} runs finished", flush=True)
@@ -143,6 +163,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100, help="for each script (default: 100)")
     parser.add_argument("--iterations", type=int, default=30, help="of PPO, for its memory (default: 30)")
+    parser.add_argument("--scripts", nargs="+", choices=scripts.names(), default=scripts.names())
+    parser.add_argument("--snapshots", action="store_true", help="also save and evaluate along the way")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     top, rng = Path(tempfile.mkdtemp(prefix="soak-")), random.Random(args.seed)
@@ -152,7 +174,8 @@ def main() -> None:
         [*scripts.names(), "torch._dynamo", "stable_baselines3", "benchmarks.measure"]
     )
     if args.kills > 0:
-        tallies = {name: soak(name, args.kills, top, rng) for name in scripts.names()}
+        settings = SETTINGS | (SNAPSHOTS if args.snapshots else {})
+        tallies = {name: soak(name, args.kills, top, rng, settings) for name in args.scripts}
         columns = list(next(iter(tallies.values())))
         print(markdown.table(["", *columns], [[name, *(tally[c] for c in columns)] for name, tally in tallies.items()]))
         print("Every audit passed.", flush=True)

@@ -7,7 +7,7 @@ import shlex
 import statistics
 import sys
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -17,8 +17,9 @@ from cleanrl_utils import config
 from cleanrl_utils.system import markdown
 
 # Multiply-adds x 2 of the convolutions and linear layers, for one step's share of acting and learning.
-FLOP_PER_STEP = {"dqn": 564e6, "ppo": 602e6}
+FLOP_PER_STEP = {"dqn": 564e6, "pqn": 217e6, "ppo": 602e6, "ppo_lstm": 612e6}
 PEERS = ("dqn", "ppo")  # the algorithms that Stable-Baselines3 has
+SIBLINGS = {"pqn": "dqn", "ppo_lstm": "ppo"}  # the others are held against our own script for the same games
 SCRIPTS = {re.sub("_(atari|procgen)", "", name): name for name in scripts.names()}
 PHASES = ("environments", "acting", "learning")
 
@@ -78,11 +79,14 @@ class Contender:
         self.memory = max(self.memory, memory)
 
 
-def workload(algorithm: str, device: str) -> Workload:
+def workload(algorithm: str, device: str, full_rollouts: bool = False) -> Workload:
     if scripts.flags_of(scripts.load(SCRIPTS[algorithm]), learning_starts=0):
         window = 2000 if device == "cuda" else 400
         return Workload(algorithm, window, 5, learning_starts=window)
-    return Workload(algorithm, 16384, 3) if device == "cuda" else Workload(algorithm, 2048, 2)
+    args = scripts.load(SCRIPTS[algorithm]).Args()
+    if "procgen" in SCRIPTS[algorithm] and device == "cpu" and not full_rollouts:
+        return Workload(algorithm, 2048, 2)
+    return Workload(algorithm, args.num_envs * args.num_steps, 3)
 
 
 def our_command(work: Workload) -> list[object]:
@@ -104,8 +108,9 @@ def contenders(algorithm: str, device: str, all_peers: bool) -> list[Contender]:
     return found + [Contender(f"Stable-Baselines3, {name}", ["--envs", kind], True) for kind, name in kinds.items()]
 
 
-def rows_of(algorithm: str, entrants: list[Contender], matmul: float) -> list[list[str]]:
+def rows_of(algorithm: str, fields: dict[str, list[Contender]], matmul: float) -> list[list[str]]:
     """A row for each contender that has had a turn."""
+    entrants, sibling = fields[algorithm], SIBLINGS.get(algorithm, "")
     peers = [statistics.median(entrant.rates) for entrant in entrants if entrant.is_peer and entrant.rates]
     rows = []
     for entrant in entrants:
@@ -115,6 +120,9 @@ def rows_of(algorithm: str, entrants: list[Contender], matmul: float) -> list[li
         elif entrant.rates:
             median = statistics.median(entrant.rates)
             speed = [measure.spread(entrant.rates), f"{median / max(peers):.2f}x" if peers else ""]
+            for other in fields.get(sibling, []):
+                if other.name == entrant.name and other.rates:
+                    speed[1] = f"{median / statistics.median(other.rates):.2f}x our {sibling.upper()}"
             costs = [f"{statistics.median(entrant.start_ups):.1f} s", f"{entrant.memory:.2f} GB"]
             share = f"{median * FLOP_PER_STEP[algorithm] / matmul:.0%}" if algorithm in FLOP_PER_STEP else ""
             rows.append([name, *speed, *costs, share, entrant.split])
@@ -126,27 +134,34 @@ def main() -> None:
     parser.add_argument("--algorithms", nargs="+", choices=list(SCRIPTS), default=list(SCRIPTS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
+    parser.add_argument("--windows", type=int, help="timed windows in a turn (default: 2 to 5)")
+    parser.add_argument("--full-rollouts", action="store_true", help="on the CPU too, give PPO its default rollouts")
+    parser.add_argument("--no-peers", action="store_true", help="leave Stable-Baselines3 out")
     parser.add_argument("--all-peers", action="store_true", help="also try Stable-Baselines3's own vector environments")
     parser.add_argument("--out", type=Path, help="also write the table to this file")
     args = parser.parse_args()
-    if args.rounds < 1 or (args.device == "cuda" and not torch.cuda.is_available()):
-        parser.error("--rounds must be 1 or more, and --device cuda needs a GPU")
+    if min(args.rounds, 1 if args.windows is None else args.windows) < 1 or (
+        args.device == "cuda" and not torch.cuda.is_available()
+    ):
+        parser.error("--rounds and --windows must be 1 or more, and --device cuda needs a GPU")
 
     matmul = measure.matmul_rate(args.device)
     heading = f"{measure.hardware(args.device)}; matrix products at {matmul / 1e9:,.0f} GFLOP/s."
     header = ["", "Steps/s: median (range)", "Ratio", "Start-up", "Peak host memory", "Of matmul rate"]
     fields = {algorithm: contenders(algorithm, args.device, args.all_peers) for algorithm in args.algorithms}
-    turns = [(algorithm, entrant) for algorithm, entrants in fields.items() for entrant in entrants * args.rounds]
+    turns = [(algorithm, entrant) for algorithm, entrants in fields.items() for entrant in entrants] * args.rounds
+    turns = [turn for turn in turns if not (args.no_peers and turn[1].is_peer)]
     if args.rounds == 1:  # as in the GPU check, whose time limit compiling is the likeliest to overrun
         turns.sort(key=lambda turn: "--compile" in turn[1].flags)
     for algorithm, entrant in turns:
         try:
-            entrant.run(workload(algorithm, args.device), args.device)
+            work = workload(algorithm, args.device, args.full_rollouts)
+            entrant.run(replace(work, windows=args.windows or work.windows), args.device)
             print(f"{algorithm}, {entrant.name}: {measure.spread(entrant.rates)} steps/s so far", flush=True)
         except RuntimeError as error:
             entrant.failure = str(error).strip().splitlines()[-1][:200]
             print(f"{algorithm}, {entrant.name}: {error}", flush=True)
-        rows = [row for algorithm, entrants in fields.items() for row in rows_of(algorithm, entrants, matmul)]
+        rows = [row for algorithm in fields for row in rows_of(algorithm, fields, matmul)]
         text = f"{heading}\n\n{markdown.table([*header, 'Games / acting / learning'], rows)}\n"
         if args.out:
             args.out.parent.mkdir(parents=True, exist_ok=True)

@@ -43,7 +43,7 @@ def common(args: Any) -> None:
     between(args, 1, 1_000_000, "eval_episodes")
     between(args, 0, 1, *{"gamma"} & vars(args).keys())
     at_least(args, 1, "total_timesteps")
-    at_least(args, 0, "checkpoint_minutes", "eval_every")
+    at_least(args, 0, "checkpoint_minutes", "eval_every", *{"save_every"} & vars(args).keys())
     positive(args, *{"learning_rate"} & vars(args).keys())
     require(args.exp_name.strip(), "--exp-name cannot be empty")
     require(args.run_dir != "", "--run-dir cannot be empty; name a folder, or leave the flag out")

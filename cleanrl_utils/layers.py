@@ -1,6 +1,7 @@
 """Drop-in layers and layouts. They compute what the plain ones do, and save the same state dict."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -21,6 +22,14 @@ class WideLinear(nn.Linear):
         if not input.is_cpu or input.dim() != 2 or self.bias is None:
             return super().forward(input)
         return torch.addmm(self.bias.unsqueeze(1), self.weight, input.T).T
+
+
+class ImageLayerNorm(nn.LayerNorm):
+    """Normalises (n, C, H, W) over all of (C, H, W), or over (C) at each pixel, and leaves it channels-last."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        gain, bias = self.weight.movedim(0, -1), self.bias.movedim(0, -1)
+        return F.layer_norm(input.movedim(1, -1), gain.shape, gain, bias, self.eps).movedim(-1, 1)
 
 
 def channels_last(module: nn.Module) -> None:

@@ -47,8 +47,8 @@ def is_recorded(episode: int) -> bool:
 class Recorder:
     """Writes occasional episodes to `folder`. A file gets its .mp4 name once it is complete."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, enlarge: bool = True) -> None:
+        self.folder, self._enlarge = folder, enlarge
         self.episode = 0
         self._encoder: Generator[None, Any, None] | None = None
         self._failed = False
@@ -69,7 +69,7 @@ class Recorder:
         import imageio_ffmpeg
 
         self.folder.mkdir(parents=True, exist_ok=True)
-        scale = f"scale=iw*{zoom(frame)}:ih*{zoom(frame)}:flags=neighbor"
+        scale = f"scale=iw*{zoom(frame)}:ih*{zoom(frame)}:flags=neighbor" if self._enlarge else "null"
         encoder = imageio_ffmpeg.write_frames(
             str((self.folder / "recording.partial").absolute()),
             frame.shape[1::-1],

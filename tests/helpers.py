@@ -18,17 +18,20 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import dqn_atari
 import ppo_procgen
+import ppo_procgen_lstm
+import pqn_atari
 from cleanrl_utils import config
 from cleanrl_utils.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = {"dqn": dqn_atari, "ppo": ppo_procgen}
+SCRIPTS = {"dqn": dqn_atari, "pqn": pqn_atari, "ppo": ppo_procgen, "ppo_lstm": ppo_procgen_lstm}
 SMALL = {
     "dqn": dict(total_timesteps=160, learning_starts=80, buffer_size=120, num_envs=2, batch_size=4, log_every=40)
     | dict(target_network_frequency=20, eval_episodes=2, cuda=False),
     "ppo": dict(total_timesteps=96, num_envs=4, num_steps=8, num_minibatches=2, update_epochs=1)
     | dict(eval_episodes=2, cuda=False),
 }
+SMALL |= {"pqn": SMALL["ppo"] | dict(num_envs=2), "ppo_lstm": SMALL["ppo"] | dict(lstm_size=16)}
 
 
 def small_args(algorithm, **flags):
@@ -140,7 +143,7 @@ def stop_at(step, monkeypatch, number=signal.SIGTERM):
 
 
 def spaces(algorithm, actions=None):
-    shape, default = ((4, 84, 84), 4) if algorithm == "dqn" else ((64, 64, 3), 15)
+    shape, default = ((64, 64, 3), 15) if "ppo" in algorithm else ((4, 84, 84), 4)
     return SimpleNamespace(
         single_observation_space=gym.spaces.Box(0, 255, shape, np.uint8),
         single_action_space=gym.spaces.Discrete(actions or default),
@@ -148,7 +151,9 @@ def spaces(algorithm, actions=None):
 
 
 def network(algorithm, actions=None, **options):
-    return (dqn_atari.QNetwork if algorithm == "dqn" else ppo_procgen.Agent)(spaces(algorithm, actions), **options)
+    return getattr(SCRIPTS[algorithm], "Agent" if "ppo" in algorithm else "QNetwork")(
+        spaces(algorithm, actions), **options
+    )
 
 
 def vector(thunks):
@@ -185,12 +190,30 @@ def cue_games(algorithm):
     """A stand-in for a script's `make_envs`. DQN's reward is late, so that it has to bootstrap."""
 
     def make(seed):
-        if algorithm == "ppo":
+        if "ppo" in algorithm:
             return gym.wrappers.RecordEpisodeStatistics(CueGame((16, 16, 3), seed, delay=0))
         game = gym.wrappers.RecordEpisodeStatistics(CueGame((84, 84), seed, delay=1))
         return gym.wrappers.FrameStackObservation(game, 4)
 
     return lambda args, seeds, video_name=None: vector([lambda seed=seed: make(seed) for seed in seeds])
+
+
+class MemoryGame(CueGame):
+    """The cue goes dark, and the answer is due up to `delay` steps later, on a grey screen."""
+
+    def reset(self, *, seed=None, options=None):
+        self.due = int(self.rng.integers(2, self.delay + 1))
+        return super().reset()
+
+    def step(self, action):
+        self.steps += 1
+        done = self.steps > self.due
+        return self.picture([0, 1], 99 * (self.steps == self.due)), float(done and action == self.cue), done, False, {}
+
+
+def memory_games(seeds, longest=3):
+    games = [MemoryGame((8, 8, 3), seed, longest) for seed in seeds]
+    return vector([lambda game=game: gym.wrappers.RecordEpisodeStatistics(game) for game in games])
 
 
 def video_frames(path):

@@ -3,23 +3,30 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import vector
+from helpers import summary, train
 
 import dqn_atari
-from cleanrl_utils.envs import atari, finished_episodes
+import pqn_atari
+from cleanrl_utils import enjoy
+from cleanrl_utils.envs import _suites, atari, finished_episodes
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import UsageError
+from cleanrl_utils.evals import dqn_eval
+from cleanrl_utils.huggingface import model_card
 
 
 @pytest.fixture
 def twins(monkeypatch):
     """One game on each back end. A single no-op removes the only randomness."""
 
-    def make(env_id, max_steps=atari.MAX_STEPS):
-        monkeypatch.setattr(atari, "NOOP_MAX", 1)
+    def make(env_id, max_steps=atari.MAX_STEPS, **flags):
         monkeypatch.setattr(atari, "MAX_STEPS", max_steps)
-        pool = atari.AtariPool(env_id, [0], noop_max=1, max_steps=max_steps)
-        return pool, vector([dqn_atari.make_env(env_id, 0, 0, False, "")])
+        pool, wrapped = (
+            dqn_atari.make_envs(dqn_atari.Args(env_id=env_id, env_backend=backend, **{"noop_max": 1} | flags), [0])
+            for backend in ("envpool", "gymnasium")
+        )
+        assert isinstance(pool, atari.AtariPool)
+        return pool, wrapped
 
     return make
 
@@ -56,6 +63,63 @@ def test_back_ends_agree_on_frames_lives_and_scores(twins, env_id, lives):
     assert games[0][1] == steps  # the steps that start a life are not the agent's
     assert games[0][0] == clipped if env_id == "Breakout" else games[0][0] >= 5 * clipped > 0
     assert distance(obs, expected) < 0.2
+
+
+DOPAMINE = {"episodic_life": False, "fire_reset": False, "noop_max": 0}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [{"episodic_life": False}, {"clip_rewards": False}, {"fire_reset": False}, {"full_action_space": True}, DOPAMINE],
+    ids=str,
+)
+def test_back_ends_agree_under_each_protocol_flag(twins, flags):
+    pool, wrapped = twins("SpaceInvaders", **flags)
+    (obs, _), (expected, _) = pool.reset(), wrapped.reset()
+    assert emulator(wrapped).getEpisodeFrameNumber() == (9 if flags.get("fire_reset", True) else 1)
+    assert pool.single_action_space == wrapped.single_action_space
+    assert pool.single_action_space.n == (18 if "full_action_space" in flags else 6)
+    rng, games, endings, earned = np.random.default_rng(0), [], 0, 0
+    while not games:
+        assert distance(obs, expected) < 0.2
+        action = rng.integers(pool.single_action_space.n, size=1)
+        obs, *outcome, infos = pool.step(action)
+        expected, *expected_outcome, expected_infos = wrapped.step(action)
+        assert np.array_equal(outcome, expected_outcome)
+        games = finished_episodes(infos)
+        assert games == finished_episodes(expected_infos)
+        endings, earned = endings + outcome[1][0], earned + outcome[0][0]
+    assert distance(obs, expected) < 0.2 and endings == (3 if flags.get("episodic_life", True) else 1)
+    assert earned > 0 and (earned == games[0][0]) == ("clip_rewards" in flags)
+
+
+@pytest.mark.parametrize(("noop_max", "frames"), [(0, {1}), (3, {1, 2, 3})])
+def test_back_ends_start_games_after_the_same_numbers_of_frames(twins, noop_max, frames):
+    pool, wrapped = twins("Pong", noop_max=noop_max, fire_reset=False)
+    starts = {}
+    for _ in range(20):
+        wrapped.reset()
+        starts[emulator(wrapped).getRAM().tobytes()] = emulator(wrapped).getEpisodeFrameNumber()
+    assert {starts[pool.pool.reset()[1]["ram"][0].tobytes()] for _ in range(20)} == set(starts.values()) == frames
+
+
+def test_a_protocol_holds_in_evaluation_and_enjoy_and_is_on_the_card(monkeypatch):
+    flags, played, vectorize = DOPAMINE | {"full_action_space": True}, [], atari.vectorize
+
+    def spy(thunks, *inputs):
+        played.append(atari._edit(thunks[0], "Breakout", atari.Protocol(**flags)))
+        return vectorize(thunks, *inputs)
+
+    monkeypatch.setattr(atari, "vectorize", spy)
+    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(max_steps=30))
+    monkeypatch.setattr(dqn_eval, "MAX_STEPS", 30)
+    run = train("pqn", **flags, total_timesteps=16, save_model=True, eval_episodes=1)
+    model, before = run / "pqn_atari.cleanrl_model", len(played)
+    assert enjoy.enjoy(enjoy.Args(model_path=str(model), cuda=False)).as_dict() == summary(run)["evaluation"]
+    dqn_eval.evaluate(model, pqn_atari.make_env, "Breakout", 1, "", pqn_atari.QNetwork, capture_video=False)
+    assert before == 3 and played == [""] * 6
+    card = model_card.write(vars(pqn_atari.Args(**flags)), [1.0], "a/b", "PQN", None, False)
+    assert "Protocol: sticky_actions 0.0, episodic_life False, clip_rewards True, fire_reset False, noop_max 0" in card
 
 
 @pytest.mark.parametrize(

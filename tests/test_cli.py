@@ -105,6 +105,9 @@ BAD = {
         ("--load-model absent", "no model file"),
         ("--load-model file --capture-video", "not a model file"),
         ("--upload-model", "hf auth login"),
+        ("--load-model .", "not a run folder"),
+        ("--transfer", "needs --load-model"),
+        ("--save-every -1", "--save-every"),
     ],
     "dqn": [
         ("--env-id Brekout", "did you mean Breakout"),
@@ -117,6 +120,22 @@ BAD = {
         ("--train-frequency 0", "--train-frequency"),
         ("--tau 0", "--tau"),
         ("--end-e 2", "--end-e"),
+        ("--noop-max -1", "--noop-max"),
+    ],
+    "pqn": [
+        ("--env-id Pong-v5", "ambiguous"),
+        ("--q-lambda 1.5", "--q-lambda"),
+        ("--noop-max -1", "--noop-max"),
+        ("--num-minibatches 7", "must divide"),
+        ("--total-timesteps 1000", "1,024 steps"),
+        ("--num-steps 1e9 --total-timesteps 1e12", "GB of memory.*lower --num-steps"),
+    ],
+    "ppo_lstm": [
+        ("--num-minibatches 128", "must divide the 64 games"),
+        ("--network mlp", "impala, cnn, flat"),
+        ("--network flat --pool-head", "--pool-head applies"),
+        ("--lstm-size 0", "--lstm-size"),
+        ("--lstm-size 1e6", "GB of memory.*lower --lstm-size"),
     ],
     "ppo": [
         ("--env-id starpilt", "did you mean starpilot"),
@@ -134,6 +153,8 @@ BAD = {
         ("--num-steps 1e9 --total-timesteps 1e12", "GB of memory.*lower --num-steps"),
         ("--model-scale 1e4", "GB of memory.*lower --model-scale"),
         ("--target-kl 0", "--target-kl"),
+        ("--network cnn --model-scale 2", "--model-scale applies"),
+        ("--network mlp --pool-head", "--pool-head applies"),
     ],
 }
 

@@ -50,8 +50,10 @@ def test_a_dqn_step_is_two_uploads_two_launches_and_one_wait(graphs, train_frequ
     assert set(steps[43:]) == {(2, 2 * graphs, 1)}  # past the checks of the 32nd calls
 
 
-def test_a_ppo_step_is_one_upload_one_launch_and_one_wait(monkeypatch):
-    assert set(traffic("ppo", monkeypatch, cuda_graphs=True, num_steps=30, total_timesteps=120)[17:]) == {(1, 1, 1)}
+@pytest.mark.parametrize(("algorithm", "uploads"), [("ppo", 1), ("pqn", 1), ("ppo_lstm", 2)])
+def test_a_rollout_s_step_is_its_uploads_one_launch_and_one_wait(algorithm, uploads, monkeypatch):
+    steps = traffic(algorithm, monkeypatch, cuda_graphs=True, num_envs=2, num_steps=30, total_timesteps=60)
+    assert set(steps[17:]) == {(uploads, 1, 1)}
 
 
 @pytest.mark.parametrize(

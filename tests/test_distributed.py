@@ -10,7 +10,22 @@ import psutil
 import pytest
 import torch
 from copies import edited
-from helpers import ROOT, episodes, finish, network, random_batch, same, start, state, summary, train, wait_until, words
+from helpers import (
+    ROOT,
+    episodes,
+    finish,
+    network,
+    python,
+    random_batch,
+    same,
+    start,
+    state,
+    summary,
+    train,
+    wait_until,
+    weights,
+    words,
+)
 
 import ppo_procgen
 from cleanrl_utils import distributed
@@ -74,6 +89,33 @@ def test_two_ranks_train_one_agent():
     expected = torch.cat([parameter.grad.flatten() for parameter in agent.parameters()])
     assert torch.equal(first["gradient"], second["gradient"])
     assert (first["gradient"] - expected).norm() < 1e-4 * expected.norm()
+
+
+# A whole iteration of the recurrent script, with the actions that a hash of the frame picks, on any number of ranks.
+RECURRENT = """
+import torch, ppo_procgen_lstm as ppo
+def sample_actions(agent, obs, firsts, memory):
+    with torch.no_grad():
+        log_probs, values, memory = agent(obs, firsts, memory)
+    actions = obs.flatten(1).sum(1) % 15
+    return actions, log_probs.gather(1, actions[:, None])[:, 0], values, memory
+ppo.sample_actions = sample_actions
+ppo.main()
+"""
+
+
+def test_two_ranks_make_the_recurrent_updates_of_one():
+    Path("worker.py").write_text(RECURRENT)
+    flags = dict(network="cnn", layer_norm=True, num_steps=40, total_timesteps=320, num_minibatches=1, update_epochs=2)
+    flags |= dict(env_id="bossfight", save_every=160)
+    two = torchrun("worker.py", *words("ppo_lstm", **flags, run_dir="two")[1:])
+    python("worker.py", *words("ppo_lstm", **flags, run_dir="one")[1:])
+    finish(two)
+    torch.manual_seed(1)
+    first = network("ppo_lstm", network="cnn", layer_norm=True, lstm_size=16).state_dict()
+    assert sorted(episodes("two")) == sorted(episodes("one")) != [] and len(list(Path("two/snapshots").iterdir())) == 2
+    for name, tensor in weights("one").items():
+        assert (weights("two")[name] - tensor).norm() < 0.02 * (tensor - first[name]).norm(), name
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_resume():

@@ -42,7 +42,7 @@ def test_atari_scores_are_raw_and_of_whole_games(env_id, actions, lives, monkeyp
             frames.append((result[1], result[4]["lives"], result[2]))
             return result
 
-    monkeypatch.setattr(atari, "make_game", lambda env_id: Spy(make_game(env_id)))
+    monkeypatch.setattr(atari, "make_game", lambda *inputs: Spy(make_game(*inputs)))
     model = save_bare("dqn", actions=actions)
     returns = dqn_eval.evaluate(model, dqn_atari.make_env, env_id, 1, "eval", dqn_atari.QNetwork, epsilon=1, seed=3)
     rewards, lives_left, game_overs = zip(*frames, strict=True)

@@ -148,3 +148,31 @@ def test_the_task_is_not_learned_with_a_broken_loss(cue, monkeypatch):
 
     monkeypatch.setattr(ppo_procgen, "ppo_loss", misaligned)
     assert learn_cue_game() < 0.7
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "divisor"),
+    [
+        ("cnn", [(32, 3, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (512, 4 * 4 * 64), (15, 512), (1, 512)], 255),
+        ("cnn_small", [(8, 3, 8, 8), (16, 8, 4, 4), (128, 6 * 6 * 16), (15, 128), (1, 128)], 255),
+        ("conv_only", [(32, 3, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (15, 4096), (1, 4096)], 255),
+        ("mlp", [(64, 12288), (64, 64), (15, 64), (1, 64)], 1),
+    ],
+)
+def test_the_other_networks_are_those_of_openai_baselines(name, shapes, divisor):
+    agent, obs = network("ppo", network=name), torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8)
+    tensors = list(agent.state_dict().values())
+    assert [tuple(weight.shape) for weight in tensors[::2]] == shapes and not any(bias.any() for bias in tensors[1::2])
+    hidden, paddings = obs.permute(0, 3, 1, 2) / divisor, (2, 1, 1) if name == "conv_only" else (0, 0, 0)
+    for i, weight in enumerate(tensors[:-4:2]):
+        rows = weight.flatten(1)
+        if name == "conv_only":
+            bound = (6 / (weight[0].numel() + weight[:, 0].numel())) ** 0.5
+            assert 0.99 * bound < rows.max() <= bound
+        else:
+            torch.testing.assert_close(rows @ rows.T, 2 * torch.eye(len(rows)), atol=1e-4, rtol=0)
+        if weight.dim() == 4:
+            hidden = F.conv2d(hidden, weight, stride=(4, 2, 1)[i], padding=paddings[i]).relu()
+        else:
+            hidden = (torch.tanh if name == "mlp" else torch.relu)(hidden.flatten(1) @ weight.T)
+    torch.testing.assert_close(agent(obs)[1], hidden.flatten(1) @ tensors[-2][0], atol=1e-3, rtol=1e-3)

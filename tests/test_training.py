@@ -127,7 +127,7 @@ def test_a_terminal_gets_a_progress_bar():
 
 def test_the_wheel_trains_from_another_folder():
     shutil.copytree(ROOT / "cleanrl_utils", "source/cleanrl_utils")
-    for name in ("pyproject.toml", "README.md", "dqn_atari.py", "ppo_procgen.py"):
+    for name in ("pyproject.toml", "README.md", *(f"{script.__name__}.py" for script in SCRIPTS.values())):
         shutil.copy(ROOT / name, "source")
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source")
     with zipfile.ZipFile(next(Path("dist").glob("onefile_rl-*.whl"))) as wheel:

@@ -1,5 +1,7 @@
 """`cleanrl_utils.evals.dqn_eval`: play Atari games with a Q-network, as CleanRL's module of that name does."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +13,7 @@ from torch import nn
 
 from cleanrl_utils._released import scripts
 from cleanrl_utils.envs import _suites
-from cleanrl_utils.envs.atari import MAX_STEPS
+from cleanrl_utils.envs.atari import MAX_STEPS, Protocol
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, _loop
 from cleanrl_utils.storage import models
@@ -34,14 +36,19 @@ def evaluate(
     seed: int = 1,
 ) -> list[float]:
     """The scores of `eval_episodes` whole games. The first is recorded in `videos/{run_name}/`."""
-    network = load(models.read(model_path), make_env, env_id, Model).to(device)
+    model = models.read(model_path)
+    if (protocol := Protocol.of(model.flags)) != Protocol():
+        has_rules = "protocol" in inspect.signature(make_env).parameters
+        require(has_rules, f"{model.path} was trained under other rules, so make_env must take a `protocol`")
+        make_env = functools.partial(make_env, protocol=protocol)  # type: ignore[call-arg]
+    network = load(model, make_env, env_id, Model).to(device)
     evaluation = play(network, make_env, env_id, eval_episodes, seed, epsilon, run_name if capture_video else None)
     print(evaluation)
     return evaluation.returns
 
 
 def load(model: models.Model, make_env: MakeEnv, env_id: str, network_class: Callable[..., nn.Module]) -> nn.Module:
-    models.require_made_for(model, "dqn", env_id)
+    models.require_made_for(model, "pqn" if model.algorithm == "pqn" else "dqn", env_id)
     with make_env(env_id, 0, 0, False, "")() as env:
         spaces = SimpleNamespace(single_observation_space=env.observation_space, single_action_space=env.action_space)
     return scripts.build(network_class, spaces, model)

@@ -35,6 +35,7 @@ class Accelerator(AcceleratorMethods):
         self.compiles = args.compile
         self.graphs = args.cuda_graphs and cuda and distributed.size() == 1
         self.adam_options: dict[str, Any] = {"fused": True, "capturable": self.graphs}
+        self.radam_options: dict[str, Any] = {"capturable": self.device != _transfer.HOST}  # or it reads the GPU
         self.notes = []
         if args.cuda and not cuda:
             self.notes.append("No CUDA GPU was found, so this run uses the CPU.")
@@ -103,8 +104,8 @@ class Accelerator(AcceleratorMethods):
             function = _in_bf16(function, self.device.type)
         return cast(F, torch.compile(function, dynamic=False)) if self.compiles else function
 
-    def in_pieces(self, function: Callable[..., Stats]) -> Callable[..., Stats]:
-        """Wrap a loss of large batches, which a CPU then takes a piece at a time on each core.
+    def in_pieces(self, function: Callable[..., Stats], size: int = PIECE_SIZE) -> Callable[..., Stats]:
+        """Wrap a loss of large batches, which a CPU then takes up to `size` samples at a time on each core.
 
         `function` returns named numbers, "loss" among them. The results and their gradients are those of the
         whole batch, up to rounding.
@@ -112,7 +113,7 @@ class Accelerator(AcceleratorMethods):
         if self.device != _transfer.HOST:
             return function
         threads = 1 if self.compiles else self.threads  # compiled code brings its own
-        return InPieces(function, PIECE_SIZE, threads, tolerance=3e-2 if self.precision == "bf16" else 1e-4)
+        return InPieces(function, size, threads, tolerance=3e-2 if self.precision == "bf16" else 1e-4)
 
     def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function of tensors in `--cuda-graphs`. Arrays among its arguments reach it in one upload."""

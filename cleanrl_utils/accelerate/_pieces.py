@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from cleanrl_utils.accelerate._probe import has_rows, leaves_of, require_mean_over_samples, rows
+from cleanrl_utils.accelerate._probe import PROBE_SIZE, has_rows, leaves_of, require_mean_over_samples, rows
 from cleanrl_utils.accelerate._trace import Unfit
 from cleanrl_utils.system._console import say
 
@@ -32,27 +32,29 @@ class InPieces:
     def __call__(self, *args: Any) -> Stats:
         lengths = {len(leaf) for leaf in tree_leaves(args) if has_rows(leaf)}
         is_plain = torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")  # threads inherit neither
-        if not self.cause and is_plain and max(lengths, default=0) > self.size:
+        longest = max(lengths, default=0)
+        size = min(self.size, max(PROBE_SIZE + 1, -(-longest // self.threads)))  # smaller, so that no core is idle
+        if not self.cause and is_plain and longest > size:
             try:
                 if len(lengths) > 1:
                     raise Unfit("is given tensors of different lengths")
                 if any(isinstance(leaf, np.ndarray) or _is_differentiable(leaf) for leaf in tree_leaves(args)):
                     raise Unfit("is given an array, or a tensor that requires a gradient")
-                return self._in_pieces(args, lengths.pop())
+                return self._in_pieces(args, longest, size)
             except Unfit as cause:
                 self.cause = str(cause)
                 say(f"The loss is taken whole, which on a CPU is slower and needs more memory: it {cause}.")
         return self.__wrapped__(*args)
 
-    def _in_pieces(self, args: tuple[Any, ...], length: int) -> Stats:
+    def _in_pieces(self, args: tuple[Any, ...], length: int, size: int) -> Stats:
         is_probed = self._calls % PROBE_EVERY == 0
         self._calls += 1
         if is_probed:
             require_mean_over_samples(self.__wrapped__, args, length, self.tolerance)
 
         def differentiate(start: int) -> tuple[Stats, Iterable[tuple[Tensor, Tensor | None]], int]:
-            share = min(self.size, length - start) / length
-            stats = self.__wrapped__(*rows(args, start, start + self.size))
+            share = min(size, length - start) / length
+            stats = self.__wrapped__(*rows(args, start, start + size))
             leaves, nodes = leaves_of(stats.values())
             gradients = torch.autograd.grad(stats["loss"] * share, leaves, allow_unused=True)
             shares = {name: value.detach() * share for name, value in stats.items()}
@@ -60,7 +62,8 @@ class InPieces:
 
         totals: Stats = {}
         sums: dict[Tensor, Tensor | None] = {}
-        for stats, gradients, nodes in self._map(differentiate, range(0, length, self.size)):  # noqa: B007
+        pieces = map_on_cores(differentiate, range(0, length, size), self.threads)
+        for stats, gradients, nodes in pieces:  # noqa: B007
             totals = {name: totals.get(name, 0) + value for name, value in stats.items()}
             for leaf, gradient in gradients:
                 total = sums.setdefault(leaf, None)
@@ -72,16 +75,18 @@ class InPieces:
         values = _Summed.apply(totals, list(sums.values()), lambda: self.__wrapped__(*args), *sums)
         return dict(zip(totals, values, strict=True))
 
-    def _map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
-        if self.threads == 1:
-            yield from map(function, items)
-            return
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # the caller adds up the results, and its idle helpers would spin on the busy cores
-        try:
-            yield from _workers(self.threads).map(function, items)
-        finally:
-            torch.set_num_threads(threads)
+
+def map_on_cores(function: Callable[[Any], Any], items: Iterable[Any], workers: int | None = None) -> Iterable[Any]:
+    """`map`, with an item to a core in place of all cores on each operator."""
+    threads = torch.get_num_threads()
+    if (workers or threads) == 1:
+        yield from map(function, items)
+        return
+    torch.set_num_threads(1)  # the caller adds up the results, and its idle helpers would spin on the busy cores
+    try:
+        yield from _workers(workers or threads).map(function, items)
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Summed(torch.autograd.Function):

@@ -144,8 +144,8 @@ class _Probe(_trace.Observer):
         return result
 
 
-def leaves_of(results: Iterable[Tensor]) -> tuple[list[Tensor], int]:
-    """The tensors whose gradients a backward pass from `results` would fill, and the number of nodes on the way."""
+def nodes_of(results: Iterable[Tensor]) -> list[Any]:
+    """The graph of a backward pass from `results`."""
     nodes: list[Any] = list(dict.fromkeys(result.grad_fn for result in results if result.grad_fn))
     seen = set(nodes)
     for node in nodes:
@@ -153,6 +153,12 @@ def leaves_of(results: Iterable[Tensor]) -> tuple[list[Tensor], int]:
             if following and following not in seen:
                 seen.add(following)
                 nodes.append(following)
+    return nodes
+
+
+def leaves_of(results: Iterable[Tensor]) -> tuple[list[Tensor], int]:
+    """The tensors whose gradients a backward pass from `results` would fill, and the number of nodes on the way."""
+    nodes = nodes_of(results)
     return [node.variable for node in nodes if hasattr(node, "variable")], len(nodes)
 
 

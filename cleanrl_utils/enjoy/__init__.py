@@ -14,11 +14,11 @@ from cleanrl_utils import _script, checks, config, scores, video
 from cleanrl_utils._released import scripts
 from cleanrl_utils.enjoy._finding import find_model, script_for
 from cleanrl_utils.enjoy.window import Window
-from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs import _suites, atari
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, _loop
 from cleanrl_utils.scores import stats
-from cleanrl_utils.storage import _sources, models
+from cleanrl_utils.storage import _layout, _sources, models
 from cleanrl_utils.system import files
 
 LEVEL_FLAGS = ("distribution_mode", "num_levels", "start_level")
@@ -60,6 +60,10 @@ class Args:
     """Write the returns and lengths to this file."""
     cuda: bool = True
     """Use a CUDA GPU when there is one."""
+    snapshot: str | None = None
+    """With --run-dir, play the snapshot from this step, or the best one: --snapshot best."""
+    inspect: bool = False
+    """Record the first episode with the network's input, and what it makes of each action."""
 
 
 def enjoy(args: Args) -> Evaluation:
@@ -67,9 +71,9 @@ def enjoy(args: Args) -> Evaluation:
     if json_path:
         files.require_writable(Path(json_path).parent, "--json")
         require(not Path(json_path).is_dir(), f"--json: {json_path} is a folder; name a file")
-    if args.capture_video:
+    if args.capture_video or args.inspect:
         video.require_ffmpeg()
-        files.require_writable(video.folder_of(""), "--capture-video")
+        files.require_writable(video.folder_of(""), "--inspect" if args.inspect else "--capture-video")
     model, copy = find_model(args)
 
     with ExitStack() as stack:
@@ -90,12 +94,33 @@ def enjoy(args: Args) -> Evaluation:
         name = f"{files.safe_name(settings.env_id)}__enjoy__{settings.seed}__{int(time.time())}"
         video_name = name if args.capture_video else None
         show = stack.enter_context(closing(Window(settings.env_id))).show if args.render else None
-        evaluation = _loop.play(script, settings, network, video_name, show)
+        watch = None
+        if args.inspect:
+            from cleanrl_utils.enjoy._inspector import Inspector
+
+            captions = _captions(model, settings)
+            watch = Inspector(network, f"{name}-inspect", *captions, is_greedy=hasattr(settings, "eval_epsilon"))
+            stack.callback(watch.close)
+        evaluation = _loop.play(script, settings, network, video_name, show, watch=watch)
+        has_own_levels = all(getattr(args, name) is None for name in LEVEL_FLAGS[1:])
+        if has_own_levels and (unseen := _loop.on_held_out_levels(settings)):
+            evaluation.held_out = _loop.play(script, unseen, network, show=show)
 
     _report(evaluation, settings, json_path)
-    if video_name:
-        print(f"Video: {video.newest(video.folder_of(video_name))}")
+    for folder in [name] * args.capture_video + [f"{name}-inspect"] * args.inspect:
+        print(f"Video: {video.newest(video.folder_of(folder))}")
     return evaluation
+
+
+def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
+    suite, game = _suites.identify(settings.env_id)
+    step = None if model.path.name == _layout.STATE else models._label(model.path).get("step")
+    facts: list[Any] = [model.flags.get("exp_name"), isinstance(step, int) and f"after {step:,} steps of training"]
+    facts += [getattr(settings, "distribution_mode", None) and f"{settings.distribution_mode} mode"]
+    title = game if suite is _suites.OTHER else game.replace("_", " ").title()
+    return f"{str(model.algorithm or 'An agent').replace('_', '-').upper()} plays {title}", ", ".join(
+        filter(None, facts)
+    )
 
 
 def _settings(args: Args, args_class: Any, model: models.Model) -> Any:
@@ -119,19 +144,32 @@ def _settings(args: Args, args_class: Any, model: models.Model) -> Any:
 
 
 def _report(evaluation: Evaluation, settings: Any, json_path: str | None) -> None:
+    result = evaluation.as_dict() | _describe(evaluation, settings, "Levels")
+    if evaluation.held_out:
+        result["held_out"] |= _describe(evaluation.held_out, _loop.on_held_out_levels(settings), "Held-out levels")
+        print(f"Generalisation gap: {result['generalization_gap']:.2f}")
+    if json_path:
+        Path(json_path).parent.mkdir(parents=True, exist_ok=True)
+        files.write_json(Path(json_path), result)
+
+
+def _describe(evaluation: Evaluation, settings: Any, heading: str) -> dict[str, Any]:
+    """Print one set of episodes, and give what `--json` adds about it."""
+    if hasattr(settings, "num_levels"):
+        first, mode = getattr(settings, "start_level", 0), getattr(settings, "distribution_mode", "easy")
+        ids = f"{first:,} to {first + settings.num_levels - 1:,}" if settings.num_levels else "all"
+        print(f"{heading}: {'the one level' if mode == 'exploration' else ids}, in {mode} mode")
     for i, (score, length, cut) in enumerate(zip(evaluation.returns, evaluation.lengths, evaluation.cut, strict=True)):
-        print(f"episode {i}: return {score:g}, length {length}{' (cut at the frame cap)' * cut}")
+        level = f", level {evaluation.levels[i]}" if evaluation.levels else ""
+        print(f"episode {i}: return {score:g}, length {length}{level}{' (cut at the frame cap)' * cut}")
     interval = stats.interval([evaluation.returns], stats.mean)
-    print(f"{settings.env_id}: {evaluation}")
+    print(f"{settings.env_id}: {dataclasses.replace(evaluation, held_out=None)}")
     if interval:
         print(f"95% interval of the mean: {interval[0]:.2f} to {interval[1]:.2f}")
     normalized = scores.normalized(evaluation.mean, settings.env_id, getattr(settings, LEVEL_FLAGS[0], ""))
     if normalized is not None:
         print(f"Score: {normalized:.3f}, {_suites.identify(settings.env_id)[0].scale}")
-    if json_path:
-        protocol = {
-            name: getattr(settings, name) for name in ("env_id", "seed", *LEVEL_FLAGS) if hasattr(settings, name)
-        }
-        Path(json_path).parent.mkdir(parents=True, exist_ok=True)
-        extras = {"interval": interval, "normalized_score": normalized}
-        files.write_json(Path(json_path), evaluation.as_dict() | extras | protocol)
+    names = ("env_id", "seed", *LEVEL_FLAGS, *atari.Protocol._fields)
+    protocol = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+    levels = {"levels": evaluation.levels} if evaluation.levels else {}
+    return {"interval": interval, "normalized_score": normalized} | levels | protocol

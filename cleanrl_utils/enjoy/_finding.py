@@ -2,11 +2,12 @@
 
 import os
 import re
+from math import inf
 from pathlib import Path
 from typing import Any
 
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout, _player, _records, _sources, _state, checkpoint, models
+from cleanrl_utils.storage import _layout, _player, _records, _sources, _weights, models
 from cleanrl_utils.system import files
 
 
@@ -18,34 +19,36 @@ def find_model(args: Any) -> tuple[models.Model, Path | None]:
         sum(map(bool, sources)) == 1 or (on_hub and args.env_id),
         "give one of --run-dir, --model-path and --hf-repository",
     )
-    saved = None
+    require(args.run_dir or args.snapshot is None, "--snapshot needs --run-dir")
+    saved: dict[str, Any] | None
     if args.run_dir:
         folder = Path(os.path.expanduser(args.run_dir))
-        saved = _records.read_config(folder)
-        model = _from_run(folder, saved)
+        saved, (model, which) = _records.read_config(folder), _weights.of_run(folder, args.snapshot)
+        if which:
+            print(f"Playing {which}.")
     elif args.model_path:
         model = models.read(args.model_path)
-        folder = model.path.parent
+        folder = model.path.absolute().parents[model.path.absolute().parent.name == _layout.SNAPSHOTS]
         saved = _run_of(model, folder / _layout.CONFIG)
     else:
         model, saved = _from_hub(args)
     if saved is None:
         return model, None
-    script = None if on_hub else folder / Path(saved["script"]).name
+    script = None if on_hub else _as_it_was(folder / Path(saved["script"]).name, model)
     return model._replace(algorithm=saved["algorithm"], flags=saved["args"] | model.flags), script
 
 
-def _from_run(folder: Path, saved: dict[str, Any]) -> models.Model:
-    path = models.path_in(folder, str(saved["args"].get("exp_name")))
-    is_ours = "written" not in saved or path.name in saved["written"]["outputs"]
-    is_current = is_ours and path.exists() and (folder / _layout.SUMMARY).exists()
-    state = None if is_current else checkpoint.read_state(folder / _layout.CHECKPOINT)
-    if state is None:
-        require(path.exists(), f"{folder} has no model and no checkpoint yet")
-        return models.read(path)
-    print(f"Playing the checkpoint from step {state['counters']['global_step']:,}.")
-    weights = _state.decode(next(iter(state["parts"].values())))
-    return models.Model(folder / _layout.CHECKPOINT / _layout.STATE, weights, None, {})
+def _as_it_was(script: Path, model: models.Model) -> Path:
+    """The version of a run's script that made a snapshot. A run keeps each one that was edited on the way."""
+    label = models._label(model.path) if model.path.parent.name == _layout.SNAPSHOTS else {}
+    edits = {path: re.fullmatch(r".+\.before-step-(\d+)(-\d+)?", path.stem) for path in script.parent.rglob("*.py")}
+    later = sorted(
+        (int(edit[1]), path) for path, edit in edits.items() if edit and int(edit[1]) >= label.get("step", inf)
+    )
+    versions = [path for _, path in later if path.parent == script.parent and path.name.startswith(f"{script.stem}.")]
+    for module in {path for _, path in later} - set(versions):
+        print(f"warning: this snapshot was trained with {module}, and is played with that module's later version.")
+    return next((path for path in versions if _player.digest(path.read_bytes()) == label.get("player")), script)
 
 
 def _run_of(model: models.Model, path: Path | None) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 import ale_py
 import gymnasium as gym
@@ -21,12 +21,37 @@ ENV_BYTES = 5_000_000  # memory per emulator, roughly
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
-def make_game(env_id: str) -> gym.Env:
+class Protocol(NamedTuple):
+    """The rules in which papers differ, beside the sticky actions that an id fixes. docs/atari.md explains them."""
+
+    episodic_life: bool = True
+    clip_rewards: bool = True
+    fire_reset: bool = True
+    noop_max: int = NOOP_MAX
+    full_action_space: bool = False
+
+    @classmethod
+    def of(cls, flags: dict[str, Any]) -> "Protocol":
+        return cls(**{name: flags[name] for name in cls._fields if name in flags})
+
+    @property
+    def noops(self) -> int:
+        """The most idle frames that open a game. EnvPool always plays one, so both back ends do."""
+        return max(1, self.noop_max)
+
+    @property
+    def max_steps(self) -> int:
+        return min(MAX_STEPS, (MAX_FRAMES - self.noops) // FRAME_SKIP)
+
+
+STANDARD = Protocol()
+
+
+def make_game(env_id: str, full_action_space: bool = False) -> gym.Env:
     """The bare emulator: one frame a step, with sticky actions if the id has them."""
     game = atari_game(env_id)
-    return gym.make(
-        f"ALE/{game.name}-v5", frameskip=1, repeat_action_probability=game.sticky_actions, render_mode="rgb_array"
-    )
+    options: dict[str, Any] = {"repeat_action_probability": game.sticky_actions, "full_action_space": full_action_space}
+    return gym.make(f"ALE/{game.name}-v5", frameskip=1, render_mode="rgb_array", **options)
 
 
 def has_noop(env: gym.Env) -> bool:
@@ -42,40 +67,45 @@ def has_fire(env: gym.Env) -> bool:
 
 
 @functools.cache
-def _inspect(name: str) -> tuple[bool, int, bool]:
+def _inspect(name: str, full_action_space: bool = False) -> tuple[bool, int, bool]:
     """Whether the game has FIRE, its number of actions, and whether it has no-ops and the usual screen."""
-    with make_game(name) as env:
+    with make_game(name, full_action_space) as env:
         actions: Any = env.action_space
         found = has_fire(env), int(actions.n), has_noop(env) and env.observation_space.shape == (210, 160, 3)
     return found
 
 
-def envpool_plays(env_id: str) -> bool:
+def envpool_plays(env_id: str, full_action_space: bool = False) -> bool:
     """EnvPool crops screens taller than 210 lines, and lacks a few games or gives them other actions."""
     name = atari_game(env_id).name
-    _, actions, is_usual = _inspect(name)
+    _, actions, is_usual = _inspect(name, full_action_space)
     envpool = import_envpool()
     if not is_usual or f"{name}-v5" not in envpool.list_all_envs():
         return False
-    return envpool.make_spec(f"{name}-v5").gymnasium_action_space.n == actions
+    return envpool.make_spec(f"{name}-v5", full_action_space=full_action_space).gymnasium_action_space.n == actions
 
 
 def vectorize(
-    thunks: Sequence[Callable[[], gym.Env]], env_id: str, seeds: list[int], backend: str, video_name: str | None = None
+    thunks: Sequence[Callable[[], gym.Env]],
+    env_id: str,
+    seeds: list[int],
+    backend: str,
+    video_name: str | None = None,
+    protocol: Protocol = STANDARD,
 ) -> gym.vector.VectorEnv:
     """The games that `thunks` make. EnvPool stands in for them only where it would play just as they do."""
     if backend == "envpool":
-        if not envpool_plays(env_id):
+        if not envpool_plays(env_id, protocol.full_action_space):
             print(f"EnvPool crops or lacks {env_id}, so it runs on the gymnasium back end.")
-        elif edit := _edit(thunks[0], env_id) or _edit(thunks[-1], env_id):
+        elif edit := _edit(thunks[0], env_id, protocol) or _edit(thunks[-1], env_id, protocol):
             print(f"EnvPool cannot follow make_env ({edit}), so the games run on the slower gymnasium back end.")
         else:
-            envs = AtariPool(env_id, seeds, NOOP_MAX, MAX_STEPS)
+            envs = AtariPool(env_id, seeds, protocol.noops, protocol.max_steps, protocol)
             return video.RecordFirstEnv(envs, video_name) if video_name else envs
     return gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
-def _edit(thunk: Callable[[], gym.Env], env_id: str) -> str:
+def _edit(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol = STANDARD) -> str:
     """The first way in which a game is not what `AtariPool` imitates, in words; or nothing."""
     from stable_baselines3.common import atari_wrappers as wrappers
 
@@ -85,13 +115,13 @@ def _edit(thunk: Callable[[], gym.Env], env_id: str) -> str:
         (gym.wrappers.FrameStackObservation, {"stack_size": 4, "padding_type": "reset"}),
         (gym.wrappers.ReshapeObservation, {"shape": (84, 84)}),
         (wrappers.WarpFrame, {"width": 84, "height": 84}),
-        (wrappers.ClipRewardEnv, {}),
-        *[(wrappers.FireResetEnv, {})] * _inspect(game.name)[0],
-        (wrappers.EpisodicLifeEnv, {}),
+        *[(wrappers.ClipRewardEnv, {})] * protocol.clip_rewards,
+        *[(wrappers.FireResetEnv, {})] * (protocol.fire_reset and _inspect(game.name, protocol.full_action_space)[0]),
+        *[(wrappers.EpisodicLifeEnv, {})] * protocol.episodic_life,
         (gym.wrappers.RecordEpisodeStatistics, {}),
-        (gym.wrappers.TimeLimit, {"_max_episode_steps": MAX_STEPS}),
+        (gym.wrappers.TimeLimit, {"_max_episode_steps": protocol.max_steps}),
         (wrappers.MaxAndSkipEnv, {"_skip": FRAME_SKIP}),
-        (wrappers.NoopResetEnv, {"noop_max": NOOP_MAX, "override_num_noops": None}),
+        (wrappers.NoopResetEnv, {"noop_max": protocol.noops, "override_num_noops": None}),
         (ale_py.AtariEnv, {}),
     ]
     passive = (video.RecordVideo, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
@@ -108,6 +138,7 @@ def _edit(thunk: Callable[[], gym.Env], env_id: str) -> str:
                 return f"{kind.__name__} has another {changed[0].lstrip('_')}"
             layer = getattr(layer, "env", layer)
     usual = {"frameskip": 1, "repeat_action_probability": game.sticky_actions, "render_mode": None}
+    usual["full_action_space"] = protocol.full_action_space
     usual, given = gym.spec(f"ALE/{game.name}-v5").kwargs | usual, layer.spec.kwargs | {"render_mode": None}
     return next((f"the game has another {name}" for name in given if given[name] != usual.get(name)), "")
 
@@ -149,10 +180,17 @@ class AtariPool(PoolEnv):
     """The standard preprocessing, on EnvPool's threads.
 
     EnvPool skips, resizes and greys the frames. Lives, FIRE and stacking are done here, because its own
-    versions differ from the wrappers that published scores use.
+    versions differ from the wrappers that published scores use. `noop_max` and `max_steps` stand in for the protocol's.
     """
 
-    def __init__(self, env_id: str, seeds: list[int], noop_max: int = NOOP_MAX, max_steps: int = MAX_STEPS) -> None:
+    def __init__(
+        self,
+        env_id: str,
+        seeds: list[int],
+        noop_max: int = NOOP_MAX,
+        max_steps: int = MAX_STEPS,
+        protocol: Protocol = STANDARD,
+    ) -> None:
         if noop_max < 1 or max_steps < 4:
             raise ValueError("EnvPool needs noop_max of 1 or more, and a life needs max_steps of 4 or more")
         game = atari_game(env_id)
@@ -166,8 +204,10 @@ class AtariPool(PoolEnv):
             use_fire_reset=False,
             max_episode_steps=max_steps,
             repeat_action_probability=game.sticky_actions,
+            full_action_space=protocol.full_action_space,
         )
-        self.fire_actions = (1, 2) if _inspect(game.name)[0] else ()
+        self._protocol = protocol
+        self.fire_actions = (1, 2) if protocol.fire_reset and _inspect(game.name, protocol.full_action_space)[0] else ()
         self.stacks = np.zeros((self.num_envs, 4, 84, 84), np.uint8)
         self.lives = np.zeros(self.num_envs, np.int32)
 
@@ -185,7 +225,8 @@ class AtariPool(PoolEnv):
         self.lengths += 1
         lost_life = (lives > 0) & (lives < self.lives)  # some games play on with 0 lives
         self.lives[:] = lives
-        terminations, truncations = game_over | lost_life, state["trunc"] & ~game_over
+        terminations = game_over | lost_life if self._protocol.episodic_life else game_over
+        truncations = state["trunc"] & ~game_over
 
         infos: dict[str, Any] = {}
         done = terminations | truncations
@@ -195,7 +236,13 @@ class AtariPool(PoolEnv):
             # EnvPool takes this no-op as the reset of a finished game, and plays it in one that goes on.
             self._begin_life(ids, (0, *self.fire_actions), infos)
         infos["lives"] = self.lives.copy()
-        return self.stacks, np.sign(rewards), terminations, truncations, infos
+        return (
+            self.stacks,
+            np.sign(rewards) if self._protocol.clip_rewards else rewards,
+            terminations,
+            truncations,
+            infos,
+        )
 
     def _begin_life(self, ids: np.ndarray, actions: tuple[int, ...], infos: dict[str, Any]) -> None:
         for action in actions:

@@ -11,6 +11,9 @@ from cleanrl_utils.errors import require
 LEVEL_LIMIT = 2**31 - 1  # the engine holds the end of a level range in a signed 32-bit integer
 HELD_OUT_LEVELS = 1_000_000
 ENV_BYTES = 2_000_000  # memory per game, roughly
+# The keys of each action. What the six letters do, if anything, depends on the game.
+_MOVES = ("DOWNLEFT", "LEFT", "UPLEFT", "DOWN", "NOOP", "UP", "DOWNRIGHT", "RIGHT", "UPRIGHT")
+ACTIONS = (*_MOVES, *(f"Button {letter}" for letter in "DAWSQE"))
 
 
 def check(env_id: str, distribution_mode: str, num_levels: int, start_level: int) -> None:

@@ -24,6 +24,8 @@ class Evaluation:
     """Whether each game was stopped at the frame cap."""
     held_out: "Evaluation | None" = None
     """The same on levels that training never saw, where there are any."""
+    levels: list[int] = field(default_factory=list)
+    """The id of each episode's level, in Procgen."""
 
     @property
     def mean(self) -> float:
@@ -57,7 +59,7 @@ def playing(network: nn.Module) -> Iterator[torch.device]:
 
     Afterwards its modes, attributes and buffers are what they were, and so are the global random streams.
     """
-    device = next(network.parameters()).device
+    device = next(network.parameters(), torch.empty(0)).device
     holders = [holder for module in network.modules() for holder in (vars(module), module._buffers)]
     contents, random_states = [dict(holder) for holder in holders], seeding.get_states(device)
     buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from cleanrl_utils import seeding, video
 from cleanrl_utils.envs import _reports, _suites, procgen
+from cleanrl_utils.envs.pool import PoolEnv
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, playing
 from cleanrl_utils.system import signals
 
 Show = Callable[[Any], None]
+Watch = Callable[[Any, np.ndarray, np.ndarray, float], None]  # the games, observations, actions and the last raw reward
 
 
 def evaluate(
@@ -23,11 +25,18 @@ def evaluate(
 ) -> Evaluation:
     """Play the training levels and, if they are limited, levels outside them."""
     evaluation = play(script, args, network, video_name, suite=suite)
-    if getattr(args, "num_levels", 0) and hasattr(args, "start_level"):
-        unseen = copy.copy(args)
-        vars(unseen)["num_levels"], vars(unseen)["start_level"] = procgen.held_out(args.num_levels, args.start_level)
+    if unseen := on_held_out_levels(args):
         evaluation.held_out = play(script, unseen, network, suite=suite)
     return evaluation
+
+
+def on_held_out_levels(args: Any) -> Any:
+    """None where training has all the levels."""
+    if not (getattr(args, "num_levels", 0) and hasattr(args, "start_level")):
+        return None
+    unseen = copy.copy(args)
+    vars(unseen)["num_levels"], vars(unseen)["start_level"] = procgen.held_out(args.num_levels, args.start_level)
+    return unseen
 
 
 def play(
@@ -37,8 +46,12 @@ def play(
     video_name: str | None = None,
     show: Show | None = None,
     suite: _suites.Suite | None = None,
+    watch: Watch | None = None,
 ) -> Evaluation:
-    """Play `args.eval_episodes` games. With `show`, they are played one by one and it is given every screen."""
+    """Play `args.eval_episodes` games. With `show`, they are played one by one and it is given every screen.
+
+    `watch` sees each decision in the first game.
+    """
     require(args.eval_episodes >= 1, f"--eval-episodes must be 1 or more, not {args.eval_episodes}")
     suite, args = suite or _suites.identify(args.env_id)[0], for_evaluation(args)
     seeds = seeding.derive(args.seed, args.eval_episodes, "evaluation")
@@ -53,9 +66,10 @@ def play(
                 if video_name is not None and first == start == 0:
                     envs = video.RecordFirstEnv(envs, video_name, episodes=1)
                 tables.append(_Table(stack.enter_context(closing(envs)), table_seeds, start, suite))
-            _play_out(tables, script.make_policy(args, network, own_seeds), device, show)
+            _play_out(tables, script.make_policy(args, network, own_seeds), device, show, None if first else watch)
         for table in tables:
             evaluation.add(list(zip(table.returns.tolist(), table.lengths.tolist(), table.cut.tolist(), strict=True)))
+            evaluation.levels += table.levels
     return evaluation
 
 
@@ -67,7 +81,10 @@ def for_evaluation(args: Any) -> Any:
     return args
 
 
-def _play_out(tables: list["_Table"], policy: Any, device: torch.device, show: Show | None) -> None:
+def _play_out(
+    tables: list["_Table"], policy: Any, device: torch.device, show: Show | None, watch: Watch | None
+) -> None:
+    first, score = tables[0], 0.0
     while tables := [table for table in tables if table.going.any()]:
         signals.raise_if_received()
         if show:
@@ -75,6 +92,9 @@ def _play_out(tables: list["_Table"], policy: Any, device: torch.device, show: S
         rows = [(table.obs[table.going], table.games[table.going], table.firsts[table.going]) for table in tables]
         obs, games, firsts = map(np.concatenate, zip(*rows, strict=True))
         actions = act(policy, torch.from_numpy(obs).to(device), games, firsts)
+        if watch and first.going[0]:
+            earlier, score = score, first.score()
+            watch(first.envs, obs, actions, score - earlier)
         for table in tables:
             table.step(actions[np.isin(games, table.games)])
 
@@ -93,10 +113,18 @@ class _Table:
         count = len(seeds)
         require(envs.num_envs == count, f"make_envs gave {envs.num_envs} games for {count} seeds; make one per seed")
         self.envs, self.suite, self.games = envs, suite, first_game + np.arange(count)
-        self.obs, _ = envs.reset(seed=seeds)
+        self.obs, infos = envs.reset(seed=seeds)
+        self.levels = [int(level) for level in infos.get("level_seed", ())]
         self.actions = np.zeros(envs.action_space.shape, envs.action_space.dtype)
         self.returns, self.lengths = np.zeros(count), np.zeros(count, int)
         self.going, self.firsts, self.cut = np.ones(count, bool), np.ones(count, bool), np.zeros(count, bool)
+
+    def score(self) -> float:
+        """The first game's so far, before any wrapper clipped or scaled its rewards."""
+        games = self.envs.unwrapped
+        if hasattr(games, "envs") and games.envs[0].has_wrapper_attr("episode_returns"):
+            return float(games.envs[0].get_wrapper_attr("episode_returns"))
+        return float((games if isinstance(games, PoolEnv) else self).returns[0])
 
     def step(self, actions: np.ndarray) -> None:
         self.actions[self.going] = actions

@@ -8,6 +8,7 @@ import numpy as np
 from huggingface_hub import EvalResult, ModelCardData
 
 from cleanrl_utils import config
+from cleanrl_utils.envs import _suites, atari
 from cleanrl_utils.storage import models
 from cleanrl_utils.system import markdown
 
@@ -48,6 +49,11 @@ def write(
         f"# {markdown.escape(algo_name)} playing {markdown.escape(env_id)}",
         f"Trained with onefile-rl. Mean return **{result}** (standard deviation) over {len(returns)} whole episodes.",
     ]
+    if _suites.identify(env_id)[0] is _suites.ATARI:
+        rules = _suites.rules(env_id) | atari.Protocol.of(flags)._asdict()
+        sections.append(
+            "Protocol: " + markdown.escape(", ".join(f"{key} {value}" for key, value in rules.items())) + "."
+        )
     if has_video:
         sections.append(f'<video controls src="https://huggingface.co/{repo_id}/resolve/main/replay.mp4"></video>')
     if is_own:

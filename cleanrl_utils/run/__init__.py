@@ -24,12 +24,12 @@ from cleanrl_utils._script import Script
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
 from cleanrl_utils.evals import Evaluation, _loop
-from cleanrl_utils.run import _audit, _parts, _results, tracking
+from cleanrl_utils.run import _audit, _history, _parts, _results, tracking
 from cleanrl_utils.run._checkpoints import Checkpoints
 from cleanrl_utils.run._metrics import Metrics
 from cleanrl_utils.run._results import Evaluate
 from cleanrl_utils.run.progress import Progress
-from cleanrl_utils.storage import _layout, models
+from cleanrl_utils.storage import _layout
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import _console, signals
 
@@ -153,7 +153,7 @@ class Run(RunMethods):
     def load_model(self, network: nn.Module) -> None:
         """Apply `--load-model`, unless a checkpoint is about to replace the weights."""
         if self.args.load_model and not self._state:
-            models.load_into(network, models.read(self.args.load_model))
+            self._folder.notes.append(_results.load_model(network, self.args))
 
     def start(self, total_steps: int, **parts: Any) -> None:
         """Restore `parts` if there is a checkpoint, and open the logs. They are all that changes as the agent learns.
@@ -173,7 +173,7 @@ class Run(RunMethods):
         checkpoints.refresh = self._variables.follow
         if self._script:
             self._look_over_caller()
-            _results.model_file(self._folder, self._network)
+            _history.model_file(self._folder, self._agent)
             distributed.on_main(lambda: _audit.require_playable(self._script, self.args, self._agent, self._envs))
         checkpoints.restore(state)
         self._checkpoints = checkpoints
@@ -204,6 +204,7 @@ class Run(RunMethods):
             mirror = tracking.WandbMirror(self.args, new_config, folder.script)
             self._cleanup.callback(lambda: mirror._finish(self.count.global_step, self._failed))
         folder.begin(new_config, step)
+        self._checkpoints.history.rewind(step)
         logs = tracking.Logs(self.path, folder.event_sizes, step, mirror, folder.new_events)
         self.logs = self._cleanup.enter_context(closing(logs))
         logs._before_writing = self._follow_folder

@@ -11,6 +11,7 @@ from torch import nn
 
 from cleanrl_utils import distributed, seeding
 from cleanrl_utils.errors import RunError, require
+from cleanrl_utils.run._history import History
 from cleanrl_utils.run._metrics import Metrics
 from cleanrl_utils.storage import _layout, _state, checkpoint
 from cleanrl_utils.storage.run_folder import RunFolder
@@ -32,6 +33,7 @@ class Checkpoints:
         self.store = checkpoint.Checkpoint(folder.path / _layout.CHECKPOINT)
         self.saved_step: int | None = None
         self.evaluated_step = 0
+        self.history = History(folder, count.global_step)
         self.copy: dict[str, Any] | None = None
         self.laps = LONG_ITERATION + 1  # since the last mark
         self._marked_step = count.global_step
@@ -48,14 +50,29 @@ class Checkpoints:
         if state:
             self.store.load(state, self.parts)
             self.saved_step, self.evaluated_step = step, state["evaluated_step"]
+            self.history.state = state.get("history", self.history.state)
         if state and len(state["random"]) == ranks:
             seeding.set_states(state["random"][distributed.rank()], self.device)
         elif state or ranks > 1:  # the ranks began with the same weights, and must now draw apart
             seeding.seed_everything(seeding.derive(self.folder.args.seed, ranks, "rank", step)[distributed.rank()])
 
+    @property
+    def network(self) -> nn.Module:
+        self.refresh()
+        return next(iter(self.parts.values()))
+
+    def snapshot_if_due(self) -> None:
+        """Before the checkpoint of the same step, so that a resume never lacks one."""
+        if self.metrics.logs and self.history.is_due(self.count.global_step):
+            if not checkpoint.is_finite(list(self.network.parameters())):
+                raise self.diverged("the network is no longer finite")
+            self.metrics.logs.flush()  # which follows a folder that has moved
+            self.history.snapshot(self.network, self.count.global_step)
+
     def mark(self, keep_copy: bool) -> None:
         if self.count.global_step < self._marked_step:
             raise RunError("run.count.global_step went back; start the loop from its value, which a resume restores")
+        self.snapshot_if_due()
         self.copy = self.export() if keep_copy or (self._can_copy and self.laps > LONG_ITERATION) else None
         self.laps, self._marked_step = 0, self.count.global_step
         if self._minutes and time.perf_counter() - self._saved_at >= self._minutes * 60:
@@ -64,7 +81,7 @@ class Checkpoints:
     def export(self, exchange: bool = True) -> dict[str, Any]:
         """With `exchange`, every rank must call it. Without, the other ranks get new random streams on a resume."""
         self.refresh()
-        randoms, logs = [seeding.get_states(self.device)], self.metrics.logs
+        randoms = [seeding.get_states(self.device)]
         if exchange or distributed.size() == 1:
             self.metrics.write_episodes()
             randoms = distributed.gather(randoms[0])
@@ -74,10 +91,14 @@ class Checkpoints:
             "counters": dict(vars(self.count)),
             "random": randoms,
             "seconds": dict(self.metrics.seconds),
-            "evaluated_step": self.evaluated_step,
             "episodes": self.metrics.episodes,
-            "log_sizes": logs.sizes() if logs else {},
+            **self.results(),
         }
+
+    def results(self) -> dict[str, Any]:
+        """The part of a checkpoint that an evaluation changes."""
+        sizes = self.metrics.logs.sizes() if self.metrics.logs else {}
+        return {"evaluated_step": self.evaluated_step, "history": self.history.state, "log_sizes": sizes}
 
     def _require_one_agent(self) -> None:
         for name, part in self.parts.items() if distributed.size() > 1 else ():
@@ -88,9 +109,9 @@ class Checkpoints:
                     f"the ranks have different weights in {name}; call distributed.average_gradients before each step",
                 )
 
-    def save(self, state: dict[str, Any]) -> None:
+    def save(self, state: dict[str, Any], again: bool = False) -> None:
         step = state["counters"]["global_step"]
-        if step != self.saved_step:
+        if step != self.saved_step or again:
             self.require_finite(state)
             if self.metrics.logs:
                 self.metrics.logs._secure()

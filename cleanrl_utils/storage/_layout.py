@@ -6,6 +6,8 @@ from pathlib import Path
 CONFIG = "config.json"
 SUMMARY = "summary.json"
 EPISODES = "episodes.csv"
+EVALUATIONS = "evaluations.csv"
+SNAPSHOTS = "snapshots"
 EVENTS = "events.out.tfevents.*"
 REPLAY = "replay.mp4"
 CHECKPOINT = "checkpoint"

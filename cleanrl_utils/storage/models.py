@@ -19,7 +19,8 @@ from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.system import files
 
 SUFFIX = ".cleanrl_model"
-SCRIPTS = {"dqn": "dqn_atari", "ppo": "ppo_procgen"}  # those installed, which play a model that comes without its own
+# Those installed, which play a model that comes without its own.
+SCRIPTS = {"dqn": "dqn_atari", "pqn": "pqn_atari", "ppo": "ppo_procgen", "ppo_lstm": "ppo_procgen_lstm"}
 
 
 class Model(NamedTuple):
@@ -38,7 +39,7 @@ def save(path: Path, network: nn.Module, algorithm: str, flags: dict[str, Any]) 
         file.write(_serialized(network, algorithm, flags))
 
 
-def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any], player: str | None = None) -> bytes:
+def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any], **more: Any) -> bytes:
     """The label goes in the state dict's own `_metadata`, which `load_state_dict` passes over."""
     state: Any = network.state_dict()
     weights: Any = OrderedDict()
@@ -48,7 +49,7 @@ def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any], playe
         )
         weights[_plain(name)] = tensor.cpu().contiguous()
     weights._metadata = getattr(state, "_metadata", {})
-    label = {"algorithm": algorithm, "flags": flags, "player": player}
+    label = {"algorithm": algorithm, "flags": flags, **more}
     weights._metadata.setdefault("", {})["onefile_rl"] = json.dumps(label)
     content = io.BytesIO()
     torch.save(weights, content)
@@ -63,6 +64,10 @@ def _labelled(path: Path) -> tuple[Any, dict[str, Any]]:
     with path.open("rb") as file:
         weights = torch.load(file, map_location="cpu", weights_only=True)
     return weights, json.loads(getattr(weights, "_metadata", {}).get("", {}).get("onefile_rl", "{}"))
+
+
+def _label(path: Path) -> dict[str, Any]:
+    return _labelled(read(path).path)[1]
 
 
 def read(path: str | Path) -> Model:
@@ -94,10 +99,10 @@ def read(path: str | Path) -> Model:
 
 def _guess(weights: dict[str, torch.Tensor]) -> tuple[str | None, dict[str, Any]]:
     """What the shapes tell about a file with no label, such as CleanRL's."""
-    if "network.0.conv.weight" in weights and "network.5.weight" in weights:
+    if "network.0.conv.weight" in weights and "network.5.weight" in weights and "lstm.bias" not in weights:
         scale = len(weights["network.0.conv.weight"]) // 16
         return "ppo", {"model_scale": scale, "pool_head": weights["network.5.weight"].shape[-1] == 32 * scale}
-    return "dqn" if "network.9.weight" in weights else None, {}
+    return "dqn" if "network.9.weight" in weights else "pqn" if "network.13.weight" in weights else None, {}
 
 
 def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
@@ -121,9 +126,29 @@ def load_into(network: nn.Module, model: Model) -> None:
     for name, tensor in expected.items():
         found, wanted = tuple(weights[name].shape), tuple(tensor.shape)
         sizes = sorted([*found[:1], *wanted[:1]])
-        if found != wanted and name == "network.9.weight" and found[1:] == wanted[1:] and sizes[-1] <= 18:
-            raise UsageError(f"{model.path} is for another game: it has {found[0]} actions and this one {wanted[0]}")
+        if (
+            found != wanted
+            and name in ("network.9.weight", "network.13.weight")
+            and found[1:] == wanted[1:]
+            and sizes[-1] <= 18
+        ):
+            other = "game" + " or --full-action-space" * (sizes[-1] == 18)
+            raise UsageError(f"{model.path} is for another {other}: it has {found[0]} actions and this one {wanted[0]}")
         require(found == wanted, f"{model.path} is from another network: {name} is {found}, not {wanted}")
     learned = (weights.get(_plain(name), tensor) for name, tensor in network.named_parameters())  # a mask may hold inf
     require(all(tensor.isfinite().all() for tensor in learned), f"{model.path} holds weights that are not finite")
     network.load_state_dict({name: weights[_plain(name)] for name in own})
+
+
+def _transfer_into(network: nn.Module, model: Model) -> str:
+    """Load the tensors that fit by name and shape, and say which did not."""
+    own = {_plain(name): tensor for name, tensor in network.state_dict().items()}
+    given = {_plain(name): tensor for name, tensor in model.weights.items()}
+    fitting = {name: tensor for name, tensor in given.items() if name in own and tensor.shape == own[name].shape}
+    require(fitting, f"--transfer: no tensor of {model.path} fits this network by name and shape")
+    load_into(network, model._replace(weights=own | fitting))
+    lines = [f"Loaded {len(fitting)} of the network's {len(own)} tensors from {model.path}."]
+    for words, side in {"Left as initialised": own, "Not used from the model": given}.items():
+        if rest := [name for name in side if name not in fitting]:
+            lines.append(f"{words}: {', '.join(rest)}")
+    return "\n".join(lines)

@@ -19,8 +19,8 @@ from typing import Any, TextIO
 
 from cleanrl_utils import config, video
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _episodes, _layout, _provenance, _records, _sources, checkpoint, models
-from cleanrl_utils.storage._layout import CHECKPOINT, CONFIG, EARLIER, EPISODES, REPLAY, STATE, SUMMARY
+from cleanrl_utils.storage import _episodes, _layout, _provenance, _records, _snapshots, _sources, checkpoint, models
+from cleanrl_utils.storage._layout import CHECKPOINT, CONFIG, EARLIER, EPISODES, EVALUATIONS, REPLAY, STATE, SUMMARY
 from cleanrl_utils.system import files
 
 
@@ -54,7 +54,7 @@ class RunFolder:
                 self._take_lock()
                 if (self.path / CONFIG).exists():
                     return self._read()
-                results = (_layout.EVENTS, EPISODES, CHECKPOINT, SUMMARY, f"*{models.SUFFIX}")
+                results = (_layout.EVENTS, EPISODES, EVALUATIONS, CHECKPOINT, SUMMARY, f"*{models.SUFFIX}")
                 require(
                     not any(any(self.path.glob(pattern)) for pattern in results),
                     f"--run-dir: {self.path} holds results but no {CONFIG}; choose another folder",
@@ -135,7 +135,7 @@ class RunFolder:
             self.notes.append("This run ended before its first checkpoint, so it starts again from step 0.")
         else:
             self._read_progress(self.state, before, now)
-        for name in (CHECKPOINT, EPISODES, *self._written["events"]):
+        for name in (CHECKPOINT, _layout.SNAPSHOTS, EPISODES, *self._written["events"]):
             path = self.path / name
             require(not path.exists() or os.access(path, os.W_OK), f"{path} is read-only; allow writing to it")
 
@@ -222,6 +222,7 @@ class RunFolder:
         assert self.saved
         script = self.path / Path(self.saved["script"]).name
         names = [EPISODES, *self._written["outputs"], *(_sources.collect(script) if script.is_file() else ())]
+        names += [EVALUATIONS, _snapshots.name_of(_snapshots.BEST)]
         names += [] if self._models() else [f"{CHECKPOINT}/{STATE}"]
         kept = _unused(self.path / EARLIER / f"step-{step}")
         try:
@@ -263,6 +264,24 @@ class RunFolder:
                 (self.path / name).unlink()
             self._written["outputs"].pop(name, None)
         self._write_config()
+
+    @property
+    def _id(self) -> str:
+        return self._config["wandb_id"]
+
+    def _mirror(self, contents: dict[str, bytes | None]) -> None:
+        """Write snapshots or `evaluations.csv`, or for None remove them. A user's file of that name is never lost."""
+        for name, content in contents.items():
+            path = self.path / name
+            is_changing = path.is_file() and path.read_bytes() != content
+            is_users = is_changing and not _snapshots.is_ours(path, self._id)
+            if content is not None:
+                if is_users:
+                    self._keep(path, self.path / EARLIER / name)
+                _write(path, content)
+                files.sync_folder(path.parent)
+            elif is_changing and not is_users:
+                path.unlink()
 
     def release(self) -> None:
         for path in reversed(self._made):

@@ -7,13 +7,16 @@ import platform
 from collections.abc import Callable
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing activations back after each update, only to fault them in again."""
+def keep_freed_memory(largest: int = 32 << 20, most: int = 256 << 20) -> None:
+    """Stop glibc from handing activations back after each update, only to fault them in again.
+
+    It keeps blocks of up to `largest` bytes, and up to `most` bytes at the top of the heap.
+    """
     if platform.libc_ver()[0] == "glibc":
         m_trim_threshold, m_mmap_threshold, m_arena_max = -1, -3, -8
         libc = ctypes.CDLL(None)
-        libc.mallopt(m_mmap_threshold, 32 << 20)
-        libc.mallopt(m_trim_threshold, 256 << 20)
+        libc.mallopt(m_mmap_threshold, largest)
+        libc.mallopt(m_trim_threshold, most)
         libc.mallopt(m_arena_max, 1)  # or each thread would hold on to freed memory of its own
 
 
