@@ -335,7 +335,7 @@ def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamm
 
 def normalize(advantages: Tensor) -> Tensor:
     """Zero mean and unit standard deviation over the whole minibatch, of which each rank holds a part."""
-    size = len(advantages) * distributed.size()
+    size = advantages.numel() * distributed.size()
     centred = advantages - distributed.mean(advantages.mean())
     variance = distributed.mean(centred.square().mean()) * size / (size - 1)
     return centred / (variance.sqrt() + 1e-8)

@@ -158,7 +158,7 @@ def check(args: Args) -> None:
             "--num-envs": args.num_envs // ranks * procgen.ENV_BYTES,
             "--lstm-size": 100 * args.lstm_size * (args.lstm_size + (12_288 if args.network == "flat" else 512)),
             "--model-scale": args.model_scale**2 * 4_000_000
-            + args.model_scale * (700_000_000 if on_cpu else 100_000_000),
+            + args.model_scale * (400_000_000 if on_cpu else 100_000_000),
         }
     )
 
@@ -256,13 +256,13 @@ class LSTM(nn.Module):
 
     @torch.compiler.disable(recursive=False)  # --compile takes one step, and not an unrolled rollout
     def forward(self, x: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """For inputs of (steps, games, features): every step's h, and the memory after the last."""
+        """For inputs of (games, steps, features): every step's h, and the memory after the last."""
         drives = self.input_norm(self.from_input(x)) + self.bias  # the part that need not wait for the step before
         (c, h), outputs = memory.unbind(1), []
-        for drive, keep in zip(drives, (~firsts).unsqueeze(2).to(memory.dtype), strict=True):
+        for drive, keep in zip(drives.unbind(1), (~firsts).unsqueeze(2).to(memory.dtype).unbind(1), strict=True):
             c, h = self.step(drive, c * keep, h * keep)
             outputs.append(h)
-        return torch.stack(outputs), torch.stack([c, h], dim=1)
+        return torch.stack(outputs, dim=1), torch.stack([c, h], dim=1)
 
 
 class Agent(nn.Module):
@@ -293,12 +293,12 @@ class Agent(nn.Module):
     def forward(self, obs: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Frames of (n, 64, 64, 3), from 0 to 255, to the log-probability of each action, the value and the memory.
 
-        The frames are one step of each game in `memory`, then the next step of each, and so on. `firsts` is true
-        where a frame opens an episode, and clears that game's memory.
+        The frames are the steps of the first game in `memory`, then as many of the second, and so on. `firsts` is
+        true where a frame opens an episode, and clears that game's memory.
         """
-        frames = obs.permute(0, 3, 1, 2).to(torch.float32, copy=True)  # already channels-last in memory
-        features, by_step = self.network(frames.div_(self.divisor)), (-1, len(memory))
-        hidden, memory = self.lstm(features.unflatten(0, by_step), firsts.unflatten(0, by_step), memory)
+        features = self.network(obs.permute(0, 3, 1, 2) / self.divisor)  # already channels-last in memory
+        by_game = (len(memory), -1)
+        hidden, memory = self.lstm(features.unflatten(0, by_game), firsts.unflatten(0, by_game), memory)
         hidden = hidden.flatten(0, 1)
         return self.actor(hidden).log_softmax(1), self.critic(hidden).squeeze(1), memory
 
@@ -321,7 +321,7 @@ def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
 
 
 class Batch(NamedTuple):
-    """Samples from a rollout, with what the agent made of them at the time."""
+    """Rollouts of (games, steps), with their `firsts` and what the agent made of them at the time."""
 
     obs: Tensor
     firsts: Tensor
@@ -383,7 +383,7 @@ def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamm
 
 def normalize(advantages: Tensor) -> Tensor:
     """Zero mean and unit standard deviation over the whole minibatch, of which each rank holds a part."""
-    size = len(advantages) * distributed.size()
+    size = advantages.numel() * distributed.size()
     centred = advantages - distributed.mean(advantages.mean())
     variance = distributed.mean(centred.square().mean()) * size / (size - 1)
     return centred / (variance.sqrt() + 1e-8)
@@ -391,6 +391,7 @@ def normalize(advantages: Tensor) -> Tensor:
 
 def ppo_loss(agent: nn.Module, batch: Batch, memory: Tensor, clip_coef: Tensor, args: Args) -> dict[str, Tensor]:
     """The loss, and the statistics that are logged. `memory` is that of the batch's games before their first step."""
+    batch = Batch(*(x.flatten(0, 1) for x in batch))
     all_log_probs, values, _ = agent(batch.obs, batch.firsts, memory)
     log_ratio = all_log_probs.gather(1, batch.actions.unsqueeze(1)).squeeze(1) - batch.log_probs
     ratio = log_ratio.exp()
@@ -444,7 +445,7 @@ def train(args: Args) -> None:
         def act(obs: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
             return sample_actions(agent, obs, firsts, memory)
 
-        loss_function = accelerator.forward(ppo_loss)
+        loss_function = accelerator.in_pieces(accelerator.forward(ppo_loss), size=256, steps=args.num_steps)
 
         @accelerator.capture
         def update(minibatch: Batch, memory: Tensor) -> dict[str, Tensor]:
@@ -496,14 +497,13 @@ def train(args: Args) -> None:
             advantages = gae(scaled, accelerator.tensor(dones), values, last_value, args.gamma, lam)
             returns = advantages + values
             rollout = (obs, accelerator.tensor(firsts), actions, log_probs, values, advantages, returns)
-            batch = Batch(*(x.flatten(0, 1) for x in rollout))
+            batch = Batch(*(x.transpose(0, 1) for x in rollout))
 
             # Learn from it for a few epochs.
             clipfracs = []
             for _ in range(args.update_epochs):
                 for games in torch.randperm(envs.num_envs).chunk(args.num_minibatches):
-                    rows = torch.arange(len(batch.obs)).view(shape)[:, games].flatten()
-                    stats = update(Batch(*accelerator.select(batch, rows)), *accelerator.select([first_memory], games))
+                    stats = update(Batch(*accelerator.select(batch, games)), *accelerator.select([first_memory], games))
                     clipfracs.append(stats["clipfrac"])
                     count.gradient_steps += 1
                     run.lap("learning")

@@ -18,6 +18,7 @@ from benchmarks import measure, scripts
 from cleanrl_utils.system import markdown
 
 RELEASE = "5925741"
+SCRIPTS = ["dqn_atari", "ppo_procgen"]  # those that the stand-in device fits
 
 
 def unpack(commit: str, folder: Path) -> bool:
@@ -45,7 +46,7 @@ def host_times(name: str, source: Path, windows: int, games: str) -> tuple[int, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--scripts", nargs="+", choices=scripts.names(), default=scripts.names())
+    parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=SCRIPTS)
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
     parser.add_argument("--windows", type=int, default=12, help="of 256 vector steps, in a turn (default: 12)")
     parser.add_argument("--against", default=RELEASE, help=f"the commit to compare with (default: {RELEASE})")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from copies import edited
-from helpers import SCRIPTS, episodes, memory_games, network, scalars, summary, train
+from helpers import SCRIPTS, episodes, memory_games, network, scalars, state, summary, train
 
 import ppo_procgen_lstm as script
 from cleanrl_utils import enjoy
@@ -43,22 +43,22 @@ def test_the_cells_follow_their_equations(layer_norm, seed):
     torch.manual_seed(seed)
     cell = script.LSTM(5, 4, layer_norm).double().requires_grad_(False)
     weights = {name: tensor.normal_().numpy() for name, tensor in cell.state_dict().items()}
-    inputs, memory, firsts = torch.randn(7, 3, 5).double(), torch.randn(3, 2, 4).double(), torch.rand(7, 3) < 0.3
+    inputs, memory, firsts = torch.randn(3, 7, 5).double(), torch.randn(3, 2, 4).double(), torch.rand(3, 7) < 0.3
     cell.from_hidden.forward = lambda h: h @ cell.from_hidden.weight.T  # in float64
     outputs, last = cell(inputs, firsts, memory)
     for game in range(3):
-        expected = naive_cell(weights, inputs[:, game].numpy(), firsts[:, game], *memory[game].numpy(), layer_norm)
-        np.testing.assert_allclose(outputs[:, game], expected[0], atol=1e-12)
+        expected = naive_cell(weights, inputs[game].numpy(), firsts[game], *memory[game].numpy(), layer_norm)
+        np.testing.assert_allclose(outputs[game], expected[0], atol=1e-12)
         np.testing.assert_allclose(last[game], expected[1], atol=1e-12)
 
 
 def test_the_plain_cell_is_torch_s_with_its_gates_reordered():
-    cell, torch_s = script.LSTM(5, 4, layer_norm=False), torch.nn.LSTM(5, 4)
+    cell, torch_s = script.LSTM(5, 4, layer_norm=False), torch.nn.LSTM(5, 4, batch_first=True)
     order = torch.arange(16).view(4, 4)[[0, 1, 3, 2]].flatten()
     ours = [cell.from_input.weight, cell.from_hidden.weight, cell.bias.data.normal_(), torch.zeros(16)]
     torch_s.load_state_dict({name: tensor[order] for name, tensor in zip(torch_s.state_dict(), ours, strict=True)})
-    inputs = torch.randn(6, 3, 5)
-    outputs, _ = cell(inputs, torch.zeros(6, 3, dtype=torch.bool), torch.zeros(3, 2, 4))
+    inputs = torch.randn(3, 6, 5)
+    outputs, _ = cell(inputs, torch.zeros(3, 6, dtype=torch.bool), torch.zeros(3, 2, 4))
     torch.testing.assert_close(outputs, torch_s(inputs)[0])
 
 
@@ -75,13 +75,13 @@ def test_each_weight_matrix_starts_as_one_orthogonal_matrix(name, features):
 def test_a_value_depends_on_the_earlier_frames_of_its_own_episode_and_on_nothing_else(layer_norm):
     torch.manual_seed(0)
     agent = network("ppo_lstm", network="cnn", lstm_size=8, layer_norm=layer_norm)
-    obs, memory = (255 * torch.rand(5, 2, 64, 64, 3)).requires_grad_(), torch.randn(2, 2, 8, requires_grad=True)
-    firsts = torch.zeros(5, 2, dtype=torch.bool)
-    firsts[2, 0] = True
-    values = agent(obs.flatten(0, 1), firsts.flatten(), memory)[1].view(5, 2)
+    obs, memory = (255 * torch.rand(2, 5, 64, 64, 3)).requires_grad_(), torch.randn(2, 2, 8, requires_grad=True)
+    firsts = torch.zeros(2, 5, dtype=torch.bool)
+    firsts[0, 2] = True
+    values = agent(obs.flatten(0, 1), firsts.flatten(), memory)[1].view(2, 5)
     for game, step, frames, remembers in [(0, 1, [0, 1], True), (0, 3, [2, 3], False), (1, 3, [0, 1, 2, 3], True)]:
-        to_frames, to_memory = torch.autograd.grad(values[step, game], [obs, memory], retain_graph=True)
-        assert to_frames.flatten(2).any(2).nonzero().tolist() == [[frame, game] for frame in frames]
+        to_frames, to_memory = torch.autograd.grad(values[game, step], [obs, memory], retain_graph=True)
+        assert to_frames.flatten(2).any(2).nonzero().tolist() == [[game, frame] for frame in frames]
         assert to_memory.flatten(1).any(1).nonzero().tolist() == [[game]] * remembers
 
 
@@ -95,20 +95,21 @@ def test_the_first_minibatch_repeats_the_rollout_whose_episodes_end_anywhere(lay
         agent.actor.weight.data.normal_()
         return agent
 
-    def spy(agent, batch, memory, *rest):
+    def spy(agent, rollouts, memory, *rest):
+        batch = script.Batch(*(x.flatten(0, 1) for x in rollouts))
         with torch.no_grad():
             log_probs, values, _ = agent(batch.obs, batch.firsts, memory)
             forgetful = agent(batch.obs, batch.firsts, 0 * memory)[1]
         ratio = (log_probs.gather(1, batch.actions[:, None])[:, 0] - batch.log_probs).exp()
-        seen.append((ratio, values - batch.values, forgetful - batch.values, batch.firsts))
-        return ppo_loss(agent, batch, memory, *rest)
+        seen.append((ratio, values - batch.values, forgetful - batch.values, rollouts.firsts))
+        return ppo_loss(agent, rollouts, memory, *rest)
 
     monkeypatch.setattr(script, "make_envs", lambda args, seeds, name=None: memory_games(seeds, longest=6))
     monkeypatch.setattr(script, "make_network", sharp)
     monkeypatch.setattr(script, "ppo_loss", spy)
     train("ppo_lstm", layer_norm=layer_norm, num_envs=8, num_steps=10, total_timesteps=320)
     for iteration, (ratio, error, forgetful_error, firsts) in enumerate(seen[::2]):
-        assert (ratio - 1).abs().max() < 1e-4 and error.abs().max() < 1e-4 and firsts[4:].any()
+        assert (ratio - 1).abs().max() < 1e-4 and error.abs().max() < 1e-4 and firsts[:, 1:].any()
         assert iteration == 0 or forgetful_error.abs().max() > 1e-3
     assert (seen[1][0] - 1).abs().max() > 1e-3  # the second minibatch has new weights
 
@@ -119,9 +120,28 @@ def test_each_epoch_takes_every_game_once_whole_and_in_order(monkeypatch):
     monkeypatch.setattr(script, "sample_actions", lambda *inputs: (shown.append(inputs[1].clone()), act(*inputs))[1])
     train("ppo_lstm", network="cnn", total_timesteps=32, update_epochs=4)
     games = [game.numpy().tobytes() for game in torch.stack(shown[:8], dim=1)]
-    drawn = [games.index(game.numpy().tobytes()) for obs in batches for game in obs.unflatten(0, (8, 2)).unbind(1)]
+    drawn = [games.index(game.numpy().tobytes()) for obs in batches for game in obs]
     epochs = np.reshape(drawn, (4, 4))
     assert (np.sort(epochs) == range(4)).all() and len(np.unique(epochs, axis=0)) > 1
+
+
+@pytest.mark.parametrize(
+    ("term", "is_split"), [("0", True), ("values.std()", False), ("(values - values.mean()).square().mean()", False)]
+)
+def test_a_cpu_s_pieces_of_whole_games_give_the_minibatch_s_gradient(term, is_split, capsys):
+    edits = [("args.ent_coef * entropy,", f"args.ent_coef * entropy + {term},"), ("size=256,", "size=40,")]
+    plain = [("accelerator.in_pieces(accelerator.forward(ppo_loss), size=40, steps=args.num_steps)", "ppo_loss")]
+    plain += [("PiecewiseSequential(*layers)", "nn.Sequential(*layers)")]
+    gradients = []
+    for name, more in {"ours": [], "plain": plain}.items():
+        copy = edited("ppo_lstm", *edits, *more)
+        copy.make_envs = lambda args, seeds, name=None: memory_games(seeds, longest=9)
+        copy.run(name, num_envs=3, num_steps=40, num_minibatches=1, total_timesteps=240, learning_rate=1e-30)
+        gradients.append(
+            torch.cat([x["exp_avg"].flatten() for x in state(name)["parts"]["optimizer"]["state"].values()])
+        )
+    assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[1].norm()
+    assert ("taken whole" not in capsys.readouterr().out) == is_split
 
 
 def test_a_game_s_evaluation_does_not_depend_on_the_games_beside_it():

@@ -104,16 +104,18 @@ class Accelerator(AcceleratorMethods):
             function = _in_bf16(function, self.device.type)
         return cast(F, torch.compile(function, dynamic=False)) if self.compiles else function
 
-    def in_pieces(self, function: Callable[..., Stats], size: int = PIECE_SIZE) -> Callable[..., Stats]:
+    def in_pieces(self, function: Callable[..., Stats], size: int = PIECE_SIZE, steps: int = 0) -> Callable[..., Stats]:
         """Wrap a loss of large batches, which a CPU then takes up to `size` samples at a time on each core.
 
         `function` returns named numbers, "loss" among them. The results and their gradients are those of the
-        whole batch, up to rounding.
+        whole batch, up to rounding. With `steps`, each row is a sequence of that many samples, and is never cut;
+        the tensors in a tuple among the arguments are then of (rows, steps, ...).
         """
         if self.device != _transfer.HOST:
             return function
         threads = 1 if self.compiles else self.threads  # compiled code brings its own
-        return InPieces(function, size, threads, tolerance=3e-2 if self.precision == "bf16" else 1e-4)
+        tolerance = 3e-2 if self.precision == "bf16" else 1e-4
+        return InPieces(function, max(1, size // max(1, steps)), threads, tolerance, of_sequences=steps > 0)
 
     def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function of tensors in `--cuda-graphs`. Arrays among its arguments reach it in one upload."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from cleanrl_utils.accelerate._probe import PROBE_SIZE, has_rows, leaves_of, require_mean_over_samples, rows
 from cleanrl_utils.accelerate._trace import Unfit
@@ -23,9 +23,11 @@ class InPieces:
     function is one, at first and from time to time; any other is taken whole.
     """
 
-    def __init__(self, function: Callable[..., Stats], size: int, threads: int, tolerance: float) -> None:
+    def __init__(
+        self, function: Callable[..., Stats], size: int, threads: int, tolerance: float, of_sequences: bool = False
+    ) -> None:
         self.__wrapped__, self.size, self.threads, self.tolerance = function, size, threads, tolerance
-        self.cause = ""
+        self.of_sequences, self.cause = of_sequences, ""
         self._calls = 0
         self._nodes = 0  # in the backward graph, at the last probe
 
@@ -46,11 +48,28 @@ class InPieces:
                 say(f"The loss is taken whole, which on a CPU is slower and needs more memory: it {cause}.")
         return self.__wrapped__(*args)
 
+    def _probe(self, args: tuple[Any, ...], length: int) -> None:
+        if self.of_sequences or length < PROBE_SIZE:  # few and long: each row of the probe is one step of one of them
+            picks = torch.arange(2 * PROBE_SIZE)
+
+            def sample(x: Any, has_steps: bool) -> Any:
+                if not has_rows(x):
+                    return x
+                return x[picks % length, picks % x.shape[1], None] if has_steps else x[picks % length]
+
+            has_steps = [self.of_sequences and isinstance(arg, tuple) for arg in args]
+            args = tuple(
+                tree_map(functools.partial(sample, has_steps=h), a) for a, h in zip(args, has_steps, strict=True)
+            )
+        require_mean_over_samples(
+            self.__wrapped__, args, len(next(filter(has_rows, tree_leaves(args)))), self.tolerance
+        )
+
     def _in_pieces(self, args: tuple[Any, ...], length: int, size: int) -> Stats:
         is_probed = self._calls % PROBE_EVERY == 0
         self._calls += 1
         if is_probed:
-            require_mean_over_samples(self.__wrapped__, args, length, self.tolerance)
+            self._probe(args, length)
 
         def differentiate(start: int) -> tuple[Stats, Iterable[tuple[Tensor, Tensor | None]], int]:
             share = min(size, length - start) / length
@@ -70,7 +89,7 @@ class InPieces:
                 if gradient is not None:  # added in the leaf's layout, and in order, so that a seed repeats
                     sums[leaf] = (torch.zeros_like(leaf) if total is None else total).add_(gradient)
         if nodes != self._nodes and not is_probed:  # a new term has come in
-            require_mean_over_samples(self.__wrapped__, args, length, self.tolerance)
+            self._probe(args, length)
         self._nodes = nodes
         values = _Summed.apply(totals, list(sums.values()), lambda: self.__wrapped__(*args), *sums)
         return dict(zip(totals, values, strict=True))

@@ -13,14 +13,14 @@ from cleanrl_utils.errors import RunError
 from cleanrl_utils.system import _tuning
 from cleanrl_utils.system._console import say
 
-_KEPT_PIECES = 32  # whose activations wait for the backward pass; those of the others are computed again
+_KEPT_PIECES = 16  # whose activations wait for the backward pass; those of the others are computed again
 
 
 class PiecewiseSequential(nn.Sequential):
     """`nn.Sequential`, with the same results, gradients and keys.
 
-    To learn from a large batch, each core of a CPU takes pieces that fit its cache, and most activations are computed
-    again in the backward pass in place of being kept. Layers for which that would be wrong are taken whole.
+    To learn from a large batch, each core of a CPU takes pieces that fit its cache. Beyond 512 samples, activations are
+    computed again in the backward pass. Layers for which that would be wrong are taken whole.
     """
 
     def __init__(self, *layers: Any) -> None:

@@ -9,7 +9,7 @@ STOCK = {
     *("69202c386667b6ad", "b6dec0fe7e072496"),  # dqn_atari.py
     "879ffdcdad1d6d11",  # pqn_atari.py
     *("bd682dc0247cb358", "1344d2d10f5d3fc0"),  # ppo_procgen.py
-    "8b0c22ce14078142",  # ppo_procgen_lstm.py
+    "c9f959a3a6ad9967",  # ppo_procgen_lstm.py
 }
 
 
