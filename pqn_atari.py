@@ -122,6 +122,10 @@ class Args:
     """Multiplies the width of every layer."""
     channel_norm: bool = False
     """Normalise each pixel's channels, as the authors do, in place of whole feature maps."""
+    frame_differences: bool = False
+    """Feed the network what moved: each earlier frame less the newest, and the newest less its mean."""
+    head_gain: float = 2**0.5
+    """The scale of the last layer's first weights. A small one starts all values near 0."""
 
 
 def check(args: Args) -> None:
@@ -131,7 +135,7 @@ def check(args: Args) -> None:
     checks.at_least(args, 0, "exploration_fraction")
     checks.at_least(args, 1, "num_steps", "num_minibatches", "update_epochs")
     checks.between(args, 0.125, 1000, "model_scale")
-    checks.positive(args, "max_grad_norm")
+    checks.positive(args, "max_grad_norm", "head_gain")
     rollout = args.num_envs * args.num_steps
     size = f"{rollout:,} steps (--num-envs x --num-steps)"
     require(rollout % args.num_minibatches == 0, f"--num-minibatches must divide a rollout of {size}")
@@ -188,8 +192,16 @@ def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None
 
 
 class QNetwork(nn.Module):
-    def __init__(self, envs: Any, model_scale: float = 1, channel_norm: bool = False) -> None:
+    def __init__(
+        self,
+        envs: Any,
+        model_scale: float = 1,
+        channel_norm: bool = False,
+        frame_differences: bool = False,
+        head_gain: float = 2**0.5,
+    ) -> None:
         super().__init__()
+        self.frame_differences = frame_differences
         narrow, wide, units = (round(size * model_scale) for size in (32, 64, 512))
         self.network = nn.Sequential(
             nn.Conv2d(4, narrow, 8, stride=4),
@@ -209,17 +221,22 @@ class QNetwork(nn.Module):
         )
         for layer in self.network:
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.orthogonal_(layer.weight, 2**0.5)
+                nn.init.orthogonal_(layer.weight, head_gain if layer is self.network[-1] else 2**0.5)
                 nn.init.zeros_(layer.bias)
         channels_last(self)
 
     def forward(self, obs: Tensor) -> Tensor:
         """Stacks of (n, 4, 84, 84), from 0 to 255, to one value per action."""
+        if self.frame_differences:
+            obs = obs.to(torch.float32, copy=True)
+            earlier, newest = obs[:, :-1], obs[:, -1:]
+            earlier -= newest
+            newest -= newest.mean((2, 3), keepdim=True)
         return self.network(obs.to(torch.float32, memory_format=torch.channels_last, copy=True).div_(255))
 
 
 def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
-    return QNetwork(envs, args.model_scale, args.channel_norm)
+    return QNetwork(envs, args.model_scale, args.channel_norm, args.frame_differences, args.head_gain)
 
 
 def make_policy(args: Args, q_network: nn.Module, seeds: list[int]) -> Policy:
