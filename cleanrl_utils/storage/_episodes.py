@@ -1,16 +1,17 @@
 """`episodes.csv`, which people open in spreadsheets and save again."""
 
-import csv
-import io
-import math
+import contextlib
+import itertools
 import re
 from pathlib import Path
 
-from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.system import _spreadsheet
 
-COLUMNS = ("global_step", "return", "length", "wall_time")
+KINDS = {"global_step": int, "return": float, "length": int, "wall_time": float}
+COLUMNS = tuple(KINDS)
 HEADER = ",".join(COLUMNS) + "\n"
 Episode = tuple[int, float, int, float]
+_ROWS = rb"(?:\d+,[-+.\w]+,\d+,[.\d]+\n)*+"  # in the run's own form
 
 
 def line(episode: Episode) -> str:
@@ -19,38 +20,27 @@ def line(episode: Episode) -> str:
 
 
 def read(path: Path) -> list[Episode]:
-    """Every episode in the file. A last row that a kill or a power cut left unfinished is not one."""
-    try:
-        text = path.read_text(encoding="utf-8-sig").rstrip("\0")
-        rows = list(csv.reader(io.StringIO(text)))
-    except (OSError, UnicodeError, csv.Error) as error:
-        raise UsageError(f"{path} cannot be read as UTF-8 text ({error}); save it as CSV UTF-8") from None
-    if HEADER.startswith(text):
-        return []
-    header = [name.strip() for name in rows[0]]
-    require(
-        set(COLUMNS) <= set(header),
-        f"{path}, line 1: the columns {', '.join(COLUMNS)} are not all there; save it as CSV, with commas",
-    )
-    places, episodes = [header.index(name) for name in COLUMNS], []
-    for number, row in enumerate(rows[1:], 2):
-        try:
-            step, score, length, wall_time = (float(row[place]) for place in places)
-            if not (step.is_integer() and length.is_integer() and math.isfinite(wall_time)) or len(row) > len(header):
-                raise ValueError
-            episodes.append((int(step), score, int(length), wall_time))
-        except (ValueError, IndexError):
-            is_torn = number == len(rows) and not text.endswith("\n")
-            require(
-                is_torn or not "".join(row).strip(),
-                f"{path}, line {number}: {','.join(row)[:80]!r} is not a plain number for each column; mend that row",
-            )
-    return episodes
+    """Every episode in the file."""
+    return _spreadsheet.read(path, KINDS)
+
+
+def latest(path: Path, count: int) -> list[Episode]:
+    """The last `count` episodes. Of a file that is as the run wrote it, only the end is read."""
+    with path.open("rb") as file:
+        header = file.readline()
+        file.seek(max(0, path.stat().st_size - 80 * count, len(header) - 1))
+        end = file.read()
+    rows = end[end.find(b"\n") + 1 : end.rfind(b"\n") + 1]
+    if header == HEADER.encode() and re.fullmatch(_ROWS, rows):
+        cells = (row.split(b",") for row in rows.splitlines())
+        with contextlib.suppress(ValueError):
+            found = [(int(step), float(score), int(length), float(at)) for step, score, length, at in cells]
+            if all(one[0] <= other[0] for one, other in itertools.pairwise(found)):
+                return found[-count:]
+    return sorted(read(path), key=lambda episode: episode[0])[-count:]
 
 
 def is_as_written(path: Path) -> bool:
     """Whether the file holds nothing but rows in the run's own form, so that writing it anew loses no one's work."""
     header, _, rows = path.read_bytes().rstrip(b"\0").partition(b"\n")
-    return HEADER.encode().startswith(header) and bool(
-        re.fullmatch(rb"(?:\d+,[-+.\w]+,\d+,[.\d]+\n)*+[-+.,\de]*", rows)
-    )
+    return HEADER.encode().startswith(header) and bool(re.fullmatch(_ROWS + rb"[-+.,\de]*", rows))
