@@ -1,9 +1,10 @@
-"""Run a command over games x seeds, here or on Slurm. Run it again to finish what is left.
+"""Run a command over variants x games x seeds, here or on Slurm. Run it again to finish what is left.
 
 python -m cleanrl_utils.benchmark --env-ids atari-5 --command "python dqn_atari.py" --workers 2 --out runs/dqn
 """
 
 import argparse
+import dataclasses
 import os
 import re
 import shlex
@@ -17,13 +18,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cleanrl_utils import cli
-from cleanrl_utils.benchmark import _cleanrl
+from cleanrl_utils.benchmark import _check, _cleanrl, _code, _folder, _grid, _logs
 from cleanrl_utils.benchmark.jobs import Job, search_path
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
 from cleanrl_utils.scores import SUITES
 from cleanrl_utils.system import files, machine, signals
 
-MANIFEST = "sweep.json"
+MANIFEST = _folder.MANIFEST
 STATUS_SECONDS = 60
 _MOST_RUNS = 100_000
 Worker = tuple[dict[str, str], list[int]]  # environment variables and cores
@@ -33,11 +34,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.Parser(prog="python -m cleanrl_utils.benchmark", description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--env-ids", nargs="+", required=True, help=f"games, or the suites {', '.join(SUITES)}")
-    add("--command", required=True, help="the training command; --env-id, --seed and --run-dir are appended")
+    add("--command", required=True, help="the training command, in which {seed} and {env_id} are filled in")
+    add("--grid", nargs="+", action="extend", default=[], metavar="FLAG=A,B", help="run every combination of these")
     add("--num-seeds", type=int, default=3, help="seeds per game (default: 3)")
     add("--start-seed", type=int, default=1, help="the first seed (default: 1)")
     add("--workers", type=int, help="runs at once; 0 only prints the commands (default: one per GPU; all on Slurm)")
     add("--out", type=cli._path, default=Path("runs/sweep"), help="the folder for runs and logs (default: runs/sweep)")
+    add("--code", choices=["kept", "new"], help="which version goes on, if the script was edited since the sweep began")
+    add("--no-check", action="store_true", help="do not have the script check each run's flags first")
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="submit a job array; implied by --slurm-partition")
     add("--slurm-partition", help="the partition (default: the cluster's)")
@@ -58,20 +62,27 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def plan(args: argparse.Namespace) -> list[Job]:
-    """Seed by seed, so that an unfinished sweep covers every game."""
+    """Seed by seed, so that an unfinished sweep covers every variant and game."""
     try:
         command = tuple(shlex.split(args.command))
     except ValueError as error:
         raise UsageError(f"--command cannot be split into words ({error}); check its quotes") from None
     require(command, "--command is empty; give one such as 'python dqn_atari.py'")
-    given = {word.partition("=")[0].replace("_", "-") for word in command}
-    clashes = ", ".join(sorted(given & {"--env-id", "--seed", "--run-dir", "--resume"}))
-    require(not clashes, f"--command must not set {clashes}; the sweep chooses each run's game, seed and folder")
+    axes = _grid.axes(args.grid, command)
     env_ids = dict.fromkeys(env_id for name in args.env_ids for env_id in SUITES.get(name.lower(), [name]))
     seeds = range(args.start_seed, args.start_seed + args.num_seeds)
     require(seeds.stop <= 2**32, f"seeds end at {2**32 - 1}; lower --start-seed or --num-seeds")
-    require(len(seeds) * len(env_ids) <= _MOST_RUNS, f"a sweep has at most {_MOST_RUNS:,} runs; lower --num-seeds")
-    jobs = [Job(command, env_id, seed, args.out) for seed in seeds for env_id in env_ids]
+    require(
+        len(seeds) * len(env_ids) * _grid.size(axes) <= _MOST_RUNS,
+        f"a sweep has at most {_MOST_RUNS:,} runs; lower --num-seeds{', or shorten --grid' * bool(axes)}",
+    )
+    commands = {variant: command + _grid.words(variant) for variant in _grid.variants(axes)}
+    jobs = [
+        Job(words, env_id, seed, args.out, variant)
+        for seed in seeds
+        for env_id in env_ids
+        for variant, words in commands.items()
+    ]
     require(len({job.name for job in jobs}) == len(jobs), "--env-ids has two ids that would share a folder; drop one")
     return jobs
 
@@ -79,10 +90,13 @@ def plan(args: argparse.Namespace) -> list[Job]:
 def write_manifest(jobs: list[Job], out: Path) -> None:
     """List every run that was ever planned in `out`, so that a report can name the missing ones."""
     files.require_writable(out, "--out")
-    runs = files.read_json(out / MANIFEST).get("runs", {}) if (out / MANIFEST).exists() else {}
-    runs |= {job.name: {"env_id": job.env_id, "seed": job.seed} for job in jobs}
-    (out / "logs").mkdir(parents=True, exist_ok=True)
-    files.write_json(out / MANIFEST, {"format_version": 1, "command": shlex.join(jobs[0].base_command), "runs": runs})
+    manifest = _folder.read_manifest(out) | {"format_version": 1, "command": shlex.join(jobs[0].base_command)}
+    for job in jobs:
+        manifest["runs"][job.name] = {"env_id": job.env_id, "seed": job.seed, "variant": dict(job.variant)}
+        job.log.parent.mkdir(parents=True, exist_ok=True)
+    if code := jobs[0].code:
+        manifest["code"][code.script.name] = os.path.relpath(code.copy, out.resolve())
+    files.write_json(out / MANIFEST, manifest)
 
 
 def visible_gpus() -> list[str]:
@@ -140,9 +154,8 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
                 for process in [process for process in running if process.poll() is not None]:
                     job, worker = running.pop(process)
                     idle.append(worker)
-                    if process.returncode == 0:
-                        job.mark_done()
-                    else:
+                    job._note_exit(process.returncode)
+                    if process.returncode:
                         failed.append(job)
                     outcome = f"FAILED with exit code {process.returncode}:" if process.returncode else "finished"
                     ended = len(jobs) - len(waiting) - len(running) - len(alive)
@@ -156,8 +169,8 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
                 os.killpg(process.pid, signal.SIGTERM)
             if running:
                 print(f"Waiting for {len(running)} runs to checkpoint.", flush=True)
-            for process in running:
-                process.wait()
+            for process, (job, _) in running.items():
+                _logs.note_exit(job.log, process.wait())
         if number := signals.received():
             for job in alive:
                 print(f"{job.name} is left running, since this sweep did not start it.")
@@ -167,7 +180,39 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
 
 
 def describe_failures(failed: list[Job]) -> str:
-    return "\n".join([f"{len(failed)} failed:", *(f"  {job.name} ({job.log}): {job.last_line()}" for job in failed)])
+    lines = (f"  {job.name} ({job.log}): {_logs.failure(job.log) or job.last_line()}" for job in failed)
+    return "\n".join([f"{len(failed)} failed:", *lines])
+
+
+def _prepared(jobs: list[Job], args: argparse.Namespace) -> list[Job]:
+    """Refuse what cannot run, then record the sweep and its code. Return the jobs that are left."""
+    command = jobs[0].command
+    require(
+        args.slurm or shutil.which(command[0], path=search_path()), f"--command: there is no program {command[0]!r}"
+    )
+    require(not args.slurm or shutil.which("sbatch"), "--slurm needs sbatch; run this on the cluster's login node")
+    files.require_writable(args.out, "--out")
+    left, code = [job for job in jobs if not job.is_done()], _code.find(command)
+    if (
+        code and len({tuple(job.command[code.start : code.end]) for job in jobs}) > 1
+    ):  # as with a script for each {env_id}
+        code = None
+    if not left:
+        if code and _code.earlier_version(code, args.out):
+            print(f"warning: {code.script.name} has changed since these runs; give it another --out.", file=sys.stderr)
+        code = None
+    elif code is None:
+        print("warning: --command runs no one Python file, so flags and edits go unchecked.", file=sys.stderr)
+    else:
+        code = _code.choose(code, args.out, args.code)
+        if not _check.can_check(code):
+            print(f"warning: {code.script.name} does not call cli.main, so its flags go unchecked.", file=sys.stderr)
+        elif not args.no_check:
+            print(f"Checking the flags of {len(left)} runs.", flush=True)
+            _check.require_runnable(left, code, _ranks(command, 1, 1), is_here=not args.slurm)
+        code = _code.keep(code, args.out)
+    write_manifest([dataclasses.replace(job, code=code) for job in jobs], args.out)
+    return [dataclasses.replace(job, code=code) for job in left]
 
 
 def sweep(argv: Sequence[str] | None = None) -> None:
@@ -176,12 +221,10 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     if args.workers == 0:
         print("\n".join(shlex.join(job.command) for job in jobs))
         return
-    program = jobs[0].base_command[0]
-    require(args.slurm or shutil.which(program, path=search_path()), f"--command: there is no program {program!r}")
-    require(not args.slurm or shutil.which("sbatch"), "--slurm needs sbatch; run this on the cluster's login node")
-    write_manifest(jobs, args.out)
-    left = [job for job in jobs if not job.is_done()]
-    print(f"{len(jobs)} runs, {len(jobs) - len(left)} already finished.", flush=True)
+    left = _prepared(jobs, args)
+    out = shlex.quote(str(args.out))
+    print(f"{len(jobs)} runs, {len(jobs) - len(left)} already finished.")
+    print(f"Status: python -m cleanrl_utils.status {out}", flush=True)
     if left and args.slurm:
         from cleanrl_utils.benchmark import slurm
 
@@ -192,7 +235,10 @@ def sweep(argv: Sequence[str] | None = None) -> None:
         if wanted > machine.cores():
             print(f"Using {machine.cores()} workers, one per core.")
         workers = divide(min(wanted, machine.cores()), machine.core_ids(), machine.cores(), gpus, left[0].base_command)
-        failed = run_locally(left, workers)
+        for job in left:
+            _logs.note_exit(job.log, None)
+        with _logs.queued(args.out / _folder.LOGS, (job.name for job in left)):
+            failed = run_locally(left, workers)
     if left and failed:
         raise RunError(describe_failures(failed))
-    print(f"Report: python -m cleanrl_utils.report {shlex.quote(str(args.out))} --out reports")
+    print(f"Report: python -m cleanrl_utils.report {out} --out reports")

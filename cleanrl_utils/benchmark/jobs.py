@@ -6,13 +6,15 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from cleanrl_utils.benchmark import _code, _folder, _grid, _logs
 from cleanrl_utils.storage import _layout
-from cleanrl_utils.system import files, signals
+from cleanrl_utils.system import files
 
-STOPPED_CODES = frozenset(code for number in signals.STOP_SIGNALS for code in (128 + number, -number))
+STOPPED_CODES = _logs.STOPPED_CODES
 
 
 def search_path() -> str:
@@ -22,14 +24,17 @@ def search_path() -> str:
 
 @dataclass(frozen=True)
 class Job:
-    base_command: tuple[str, ...]
+    base_command: tuple[str, ...]  # with the variant's flags
     env_id: str
     seed: int
     out: Path
+    variant: _grid.Variant = ()
+    code: _code.Code | None = None
 
     @property
     def name(self) -> str:
-        return f"{files.safe_name(self.env_id)}__seed{self.seed}"
+        name = f"{files.safe_name(self.env_id)}__seed{self.seed}"
+        return f"{_grid.folder(self.variant)}/{name}" if self.variant else name
 
     @property
     def run_dir(self) -> Path:
@@ -37,11 +42,12 @@ class Job:
 
     @property
     def log(self) -> Path:
-        return self.out / "logs" / f"{self.name}.log"
+        return self.out / _folder.LOGS / f"{self.name}.log"
 
     @property
     def command(self) -> list[str]:
-        return [*self.base_command, "--env-id", self.env_id, "--seed", str(self.seed), "--run-dir", str(self.run_dir)]
+        words = (_grid.filled(word, self.env_id, self.seed) for word in self.base_command)
+        return [*words, "--env-id", self.env_id, "--seed", str(self.seed), "--run-dir", str(self.run_dir)]
 
     def is_done(self) -> bool:
         """Whether this very command has finished here. Any other is run, and the script extends or refuses."""
@@ -55,6 +61,14 @@ class Job:
     def mark_done(self) -> None:
         self.log.with_suffix(".done").write_text(shlex.join(self.base_command))
 
+    def _note_exit(self, code: int) -> None:
+        _logs.note_exit(self.log, code)
+        if code == 0:
+            self.mark_done()
+
+    def _environment(self, variables: dict[str, str]) -> dict[str, str]:
+        return {**os.environ, **variables, "PATH": search_path(), "PYTHONUNBUFFERED": "1"}
+
     def start(self, variables: dict[str, str], cores: list[int] | None = None) -> subprocess.Popen[bytes]:
         """Start it in its own session, so that a terminal's Ctrl-C reaches it once, through the sweep."""
 
@@ -63,26 +77,32 @@ class Job:
             if cores and hasattr(os, "sched_setaffinity"):
                 os.sched_setaffinity(0, cores)
 
+        command = self.command
+        if self.code and self.code.is_edited():
+            print(f"{self.code.script} has been edited, so {self.name} runs the sweep's copy: {self.code.copy}")
+            command = self.code.with_copy(command)
+            paths = [str(self.code.script.parent), os.environ.get("PYTHONPATH")]
+            variables = variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("a") as log:
-            with contextlib.suppress(OSError):
-                files._lock(log)  # the run inherits it, which shows that it is alive before it has claimed its folder
-            print(f"$ {shlex.join(self.command)}", file=log, flush=True)
+            for _ in range(5):  # `status` holds the lock for an instant when it looks
+                with contextlib.suppress(OSError):
+                    files._lock(log)  # the run inherits it, so it shows as alive before it has claimed its folder
+                    break
+                time.sleep(0.02)
+            _logs.note_exit(self.log, None)
+            print(f"$ {shlex.join(command)}", file=log, flush=True)
             return subprocess.Popen(
-                self.command,
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **variables, "PATH": search_path(), "PYTHONUNBUFFERED": "1"},
+                env=self._environment(variables),
                 start_new_session=True,
                 preexec_fn=prepare,
             )
 
     def last_line(self) -> str:
-        try:
-            with self.log.open("rb") as log:
-                log.seek(max(0, self.log.stat().st_size - 4096))
-                lines = log.read().decode(errors="replace").strip().splitlines()
-        except OSError:
-            return ""
+        lines = _logs.last_lines(self.log)
         errors = [line for line in lines[-2:] if line.startswith("error:")]  # a second line may give the remedy
         return (errors or lines or [""])[-1]

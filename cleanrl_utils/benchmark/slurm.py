@@ -9,12 +9,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from cleanrl_utils.benchmark import _folder, _logs
 from cleanrl_utils.benchmark.jobs import STOPPED_CODES, Job
 from cleanrl_utils.errors import RunError, UsageError, require
 from cleanrl_utils.system import machine
 
 WARNING_SECONDS = 90  # how long before the time limit Slurm signals a job
 MAX_REQUEUES = 1000
+_MOST_IN_ARRAY = 1000  # Slurm's default MaxArraySize is 1001
 
 
 class Task:
@@ -29,13 +31,13 @@ class Task:
         self.process = job.start({})
         while self.process.poll() is None:  # `wait` would hold a lock that `checkpoint` needs, on this very thread
             time.sleep(0.2)
+        job._note_exit(self.process.returncode)
         if self.process.returncode in STOPPED_CODES:
             # Slurm signalled the whole job, and the run has checkpointed. Ending now would count as a failure;
             # Slurm will requeue a pre-empted job, or kill a cancelled one.
             time.sleep(WARNING_SECONDS)
         if self.process.returncode:
             raise RunError(f"{job.name} ended with exit code {self.process.returncode}; see {job.log}")
-        job.mark_done()
 
     def checkpoint(self, job: Job) -> Any:
         """submitit calls this from its signal handler before a time limit or a pre-emption, then requeues."""
@@ -57,8 +59,8 @@ def submit(jobs: list[Job], args: argparse.Namespace, cluster: str = "slurm") ->
         raise UsageError("--slurm needs submitit; run `pip install submitit`") from None
 
     queue = _queued_ids() if cluster == "slurm" else set()
-    queued = [job for job in jobs if _id_file(job).exists() and _id_file(job).read_text() in queue]
-    jobs = [job for job in jobs if job not in queued]
+    queued = [job for job in jobs if _logs.slurm_id(job.log) in queue]
+    jobs = [job for job in jobs if _logs.slurm_id(job.log) not in queue]
     if queued:
         print(f"{len(queued)} are still in the queue, and are left there.")
     require(jobs or not args.slurm_wait, "--slurm-wait: every run is already in the queue; watch them with squeue")
@@ -74,21 +76,16 @@ def submit(jobs: list[Job], args: argparse.Namespace, cluster: str = "slurm") ->
         "slurm_partition": args.slurm_partition,
         "slurm_account": args.slurm_account,
     }
+    arrays = [jobs[first : first + _MOST_IN_ARRAY] for first in range(0, len(jobs), _MOST_IN_ARRAY)]
     executor.update_parameters(
         name="onefile-rl",
         timeout_min=args.slurm_minutes,
         slurm_signal_delay_s=WARNING_SECONDS,
-        slurm_array_parallelism=args.workers or len(jobs),
+        slurm_array_parallelism=max(1, args.workers // len(arrays)) if args.workers else len(arrays[0]),
         slurm_additional_parameters={"requeue": True},
         **{name: value for name, value in options.items() if value},
     )
-    try:
-        handles = executor.map_array(Task(Path.cwd()), jobs)
-    except submitit.core.utils.FailedJobError as error:
-        raise UsageError(f"Slurm refused the jobs ({' '.join(str(error).split())}); check the --slurm flags") from None
-    for job, handle in zip(jobs, handles, strict=True):
-        _id_file(job).write_text(handle.job_id)
-        print(f"submitted {job.name} as job {handle.job_id}; log: {job.log}", flush=True)
+    handles = [handle for array in arrays for handle in _submit_array(executor, array)]
     if not args.slurm_wait:
         return []
     if cluster == "slurm":  # squeue works on every cluster; submitit's own wait needs job accounting
@@ -100,9 +97,22 @@ def submit(jobs: list[Job], args: argparse.Namespace, cluster: str = "slurm") ->
     return [job for job in jobs if not job.is_done()]
 
 
+def _submit_array(executor: Any, jobs: list[Job]) -> list[Any]:
+    import submitit
+
+    try:
+        handles = executor.map_array(Task(Path.cwd()), jobs)
+    except submitit.core.utils.FailedJobError as error:
+        raise UsageError(f"Slurm refused the jobs ({' '.join(str(error).split())}); check the --slurm flags") from None
+    for job, handle in zip(jobs, handles, strict=True):
+        _logs.note_slurm_id(job.log, handle.job_id)
+        print(f"submitted {job.name} as job {handle.job_id}; log: {job.log}", flush=True)
+    return handles
+
+
 def _submitit_folder(out: Path) -> Path:
     """submitit and sbatch both fill in `%j` and its kin, so a path with a percent sign cannot be given to them."""
-    folder = out.absolute() / "logs" / "slurm"
+    folder = out.absolute() / _folder.LOGS / "slurm"
     if "%" not in str(folder):
         return folder
     folder = machine._state_folder() / "slurm" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
@@ -110,12 +120,5 @@ def _submitit_folder(out: Path) -> Path:
     return folder
 
 
-def _id_file(job: Job) -> Path:
-    return job.log.with_suffix(".job")
-
-
 def _queued_ids() -> set[str]:
-    result = subprocess.run(["squeue", "--me", "--array", "--noheader", "--format=%i"], capture_output=True, text=True)
-    if result.returncode:
-        raise RunError(f"squeue failed: {result.stderr.strip()}")
-    return set(result.stdout.split())
+    return set(_logs.slurm_queue("--me"))

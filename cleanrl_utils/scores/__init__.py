@@ -86,16 +86,23 @@ PROCGEN: dict[str, dict[str, tuple[float, float]]] = {
 }
 
 
-def _atari_ids(roms: list[str]) -> list[str]:
-    return [f"{AtariGame(rom, 0).name}NoFrameskip-v4" for rom in roms]
-
+_ATARI_SUITES = {
+    # Aitchison, Sweetser and Hutter's subset, arXiv:2210.02019.
+    "atari-5": ["battle_zone", "double_dunk", "name_this_game", "phoenix", "qbert"],
+    "atari-57": list(ATARI),
+    "atari-100k": [
+        *("alien", "amidar", "assault", "asterix", "bank_heist", "battle_zone", "boxing", "breakout"),
+        *("chopper_command", "crazy_climber", "demon_attack", "freeway", "frostbite", "gopher", "hero", "jamesbond"),
+        *("kangaroo", "krull", "kung_fu_master", "ms_pacman", "pong", "private_eye", "qbert", "road_runner"),
+        *("seaquest", "up_n_down"),
+    ],
+}
 
 SUITES = {
-    # Aitchison, Sweetser and Hutter's subset, arXiv:2210.02019.
-    "atari-5": _atari_ids(["battle_zone", "double_dunk", "name_this_game", "phoenix", "qbert"]),
-    "atari-57": _atari_ids(list(ATARI)),
-    "procgen-16": list(PROCGEN),
-}
+    name + ending: [form.format(AtariGame(rom, 0).name) for rom in roms]
+    for ending, form in (("", "{}NoFrameskip-v4"), ("-sticky", "ALE/{}-v5"))
+    for name, roms in _ATARI_SUITES.items()
+} | {"procgen-16": list(PROCGEN)}
 
 
 def normalized(score: float, env_id: str, distribution_mode: str = "easy") -> float | None:

@@ -1,0 +1,109 @@
+"""Has a script check the flags of every run of a sweep, before any starts.
+
+That takes one process of the script's own Python, in which `cli.main` parses and checks, and does not train.
+"""
+
+import dataclasses
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from cleanrl_utils import checks, cli, config
+from cleanrl_utils.benchmark import _code
+from cleanrl_utils.benchmark.jobs import Job
+from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.storage import _layout, _records
+
+_CHILD = "from cleanrl_utils.benchmark._check import _in_child; _in_child()"
+
+
+def can_check(code: _code.Code) -> bool:
+    return b"cli.main(" in code.copy.read_bytes()
+
+
+def require_runnable(jobs: Sequence[Job], code: _code.Code, ranks: int, is_here: bool) -> None:
+    """`is_here` says whether the runs will have this machine's memory."""
+    launcher = jobs[0].command[: code.start]
+    python = next((launcher[: i + 1] for i, word in enumerate(launcher) if _code.is_python(word)), [sys.executable])
+    variables = dict(RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)) if ranks > 1 else {}
+    runs = [{"name": job.name, "words": job.command[code.end :]} for job in jobs]
+    with tempfile.TemporaryFile("w+") as request:
+        json.dump({"path": [str(code.copy), str(code.script)], "runs": runs, "is_here": is_here}, request)
+        request.seek(0)
+        result = subprocess.run(
+            [*python, "-c", _CHILD],
+            stdin=request,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=jobs[0]._environment(variables),
+        )
+    if result.returncode:
+        _, found, message = result.stderr.strip().rpartition("\0")
+        ending = "\n".join(message.splitlines()[-6:])
+        raise UsageError(
+            f"no run was started. {message}"
+            if found
+            else f"no run was started, since {code.script.name} fails here; --no-check skips this trial.\n{ending}"
+        )
+
+
+def _in_child() -> None:
+    request = json.load(sys.stdin)
+    copy, script = map(Path, request["path"])
+
+    def check_all(args_class: type, train: Callable[..., object]) -> None:
+        check = getattr(train, "__globals__", {}).get("check", lambda args: None)
+        try:
+            _check_runs(request["runs"], args_class, check)
+        except UsageError as error:
+            sys.exit(f"\0{error}")  # the mark tells it from whatever else the script has printed
+        sys.exit(0)
+
+    cli.main = check_all  # type: ignore[assignment]
+    if not request["is_here"]:
+        checks.fits_in_memory = lambda needs: None
+    sys.path[0] = str(copy.parent)
+    sys.path.insert(1, str(script.parent))
+    sys.argv[1:] = request["runs"][0]["words"]
+    sys.dont_write_bytecode = True
+    runpy.run_path(str(copy), run_name="__main__")
+
+
+def _check_runs(runs: list[dict[str, Any]], args_class: type, check: Callable[[Any], object]) -> None:
+    """Parsing is slow, so it is done once for each command and each game. The sweep's flags are the last six words."""
+    parsed: dict[tuple[str, ...], Any] = {}
+    checked, games, owners = set(), set(), {}
+    for run in runs:
+        *words, _, env_id, _, seed, _, run_dir = run["words"]
+        try:
+            if tuple(words) not in parsed or env_id not in games:
+                parsed[tuple(words)] = cli.parse(args_class, list(run["words"]))
+            args = dataclasses.replace(parsed[tuple(words)], env_id=env_id, seed=int(seed), run_dir=run_dir)
+            if (*words, env_id) not in checked:
+                check(args)
+            checked.add((*words, env_id))
+            games.add(env_id)
+            _require_fit_folder(args)
+            twin = owners.setdefault(repr(dataclasses.replace(args, run_dir=None)), run["name"])
+            require(twin == run["name"], f"it has the same flags as {twin}; drop a value from --grid")
+        except UsageError as error:
+            raise UsageError(f"{run['name']}: {error}") from None
+
+
+def _require_fit_folder(args: Any) -> None:
+    folder, model = Path(args.run_dir), getattr(args, "load_model", None)
+    if (folder / _layout.CONFIG).exists():
+        try:
+            saved = _records.read_config(folder)
+        except UsageError:  # one damaged run fails by itself, and does not hold up the rest
+            return
+        config.require_same_experiment(folder, saved, args, saved["algorithm"])
+    elif model:
+        require(os.path.exists(os.path.expanduser(model)), f"--load-model: there is no {model}")
