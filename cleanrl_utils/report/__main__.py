@@ -1,16 +1,23 @@
-"""Turn run folders into Markdown, CSV and figures."""
+"""Turn run folders into Markdown, LaTeX, CSV and figures."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+import re
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cleanrl_utils import cli
-from cleanrl_utils.errors import require
-from cleanrl_utils.report import figures, study, tables
+from cleanrl_utils.report import _baselines, _options, _reading, _runs, _sections, study, tables
 from cleanrl_utils.report.tables import Row
-from cleanrl_utils.system import files, markdown
+from cleanrl_utils.system import _latex, files, markdown
 
-FIGURES = ("curves_by_step", "curves_by_time", "aggregates")
-OUTPUTS = ("scores.csv", "aggregates.csv", *(f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")))
+FIGURES = ("curves_by_step", "curves_by_time", "aggregates", "normalized_curves", "profiles", "improvement")
+OUTPUTS = (
+    *(f"{name}.csv" for name in ("scores", "aggregates", "normalized_curves", "profiles", "improvement", "baselines")),
+    *(f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
+    "tables.tex",
+)
 
 
 def caveats(experiments: list[study.Experiment], rows: list[Row], score: str) -> list[str]:
@@ -24,81 +31,94 @@ def caveats(experiments: list[study.Experiment], rows: list[Row], score: str) ->
         seeds = {run.flags["seed"] for run in experiment.runs}
         for game, runs in experiment.games.items():
             if absent := sorted(seeds - {run.flags["seed"] for run in runs}):
-                lines.append(f"Uneven: {experiment.name} has no finished {game} run for seeds {absent}")
-    for suite in dict.fromkeys(experiment.runs[0].suite for experiment in experiments):
-        rivals = [experiment for experiment in experiments if experiment.runs[0].suite == suite]
-        if len({(tuple(rival.games), tuple(rival.runs[0].protocol.values())) for rival in rivals}) > 1:
-            lines.append(f"Not comparable: the {suite.name} experiments differ in their games or protocols")
+                lines.append(f"Uneven: {experiment.name} has no finished {game} run for seeds {str(absent)[1:-1]}")
+    for suite, rivals in _runs.by_suite(experiments).items():
+        terms = [{"games": sorted(rival.games), **rival.runs[0].protocol} for rival in rivals]
+        if score != "training":
+            for own, rival in zip(terms, rivals, strict=True):
+                own[_runs.EVALUATION_FLAG] = rival.runs[0].flags.get(_runs.EVALUATION_FLAG)
+        if differing := [name for name, value in terms[0].items() if any(own.get(name) != value for own in terms)]:
+            lines.append(f"Not comparable: the {suite.name} experiments differ in {', '.join(differing)}")
+    return lines
+
+
+def _gaps(experiments: list[study.Experiment], tags: Sequence[str]) -> list[str]:
+    """What the figures lack."""
+    lines = []
+    for experiment in experiments:
+        lacking = {"held-out evaluation": [run for run in experiment.runs if not run.held_out]}
+        if len(lacking["held-out evaluation"]) == len(experiment.runs):
+            lacking.clear()
+        lacking |= {tag: [run for run in experiment.runs if tag not in run.metrics] for tag in tags}
+        for what, runs in lacking.items():
+            if runs:
+                share = f"{len(runs)} of the {len(experiment.runs)} runs of {experiment.name}"
+                lines.append(f"Not drawn: there is no {what} in {share}, such as {runs[0].path}")
+        if signs := _latex.beyond_pdflatex(_latex.escape(experiment.name)):
+            lines.append(f"Fonts: pdfLaTeX, and perhaps the figures, lack {signs} of {experiment.name}; see --name")
     return lines
 
 
 def write_results(
-    experiments: list[study.Experiment], rows: list[Row], score: str, window: str, out: Path
+    experiments: list[study.Experiment],
+    rows: list[Row],
+    score: str,
+    window: str,
+    out: Path,
+    options: _options.Options | None = None,
+    matches: Sequence[_baselines.Match] = (),
 ) -> list[str]:
-    """Write the CSV files and figures, and return the Markdown that presents them."""
-    names = [experiment.name for experiment in experiments]
-    protocols = [", ".join(f"{key} {value}" for key, value in e.runs[0].protocol.items()) for e in experiments]
-    sections = [markdown.table(["Experiment", "Protocol"], zip(names, protocols, strict=True))]
-    tables.write_csv(out / "scores.csv", rows)
-    if aggregates := tables.aggregate_rows(rows, names):
-        tables.write_csv(out / "aggregates.csv", aggregates)
-        figures.aggregates(aggregates, names, out / "aggregates")
-        sources = "; ".join(filter(None, dict.fromkeys(e.runs[0].suite.scale for e in experiments)))
-        sections += [
-            "## Aggregates",
-            f"Of the {score.replace('_', '-')} scores: {sources}. In brackets, the 95% stratified bootstrap interval, "
-            "which needs two seeds of every game.",
-            tables.aggregate_table(aggregates),
-            "![Aggregates](aggregates.png)",
-        ]
-    sections += ["## Final scores", "The mean over n seeds ± their standard deviation."]
-    titles = {
-        "training": f"Training episodes that ended in the last {window}",
-        "evaluation": "Final evaluation",
-        "held_out": "Final evaluation on held-out levels",
-        "gap": "Train-test gap: the evaluation on training levels less that on held-out levels",
-    }
-    for column, title in titles.items():
-        if table := tables.score_table(rows, names, column):
-            sections += [f"### {title}", table]
-    figures.curves(experiments, False, out / "curves_by_step")
-    figures.curves(experiments, True, out / "curves_by_time")
-    return [
-        *sections,
-        "## Curves",
-        "The mean over seeds, in a band from the lowest seed to the highest.",
-        "![By step](curves_by_step.png)",
-        "![By wall time](curves_by_time.png)",
-    ]
+    """Write the CSV files, the LaTeX and the figures, and return the Markdown that presents them."""
+    from tqdm import tqdm
+
+    options = dataclasses.replace(options or _options.Options(), score=score)
+    parts = _sections.Sections(experiments, rows, out, options, matches)
+    steps: list[Callable[[], None]] = [parts.experiments, parts.aggregates, parts.normalized_curves, parts.profiles]
+    steps += [parts.improvement, functools.partial(parts.final_scores, window), parts.baselines, parts.curves]
+    steps += [functools.partial(parts.metric, tag) for tag in options.metrics]
+    for step in tqdm(steps, "Drawing", unit="part", delay=0.5, mininterval=0.1 if sys.stderr.isatty() else 5):
+        step()
+    if parts.latex:
+        (out / "tables.tex").write_text("\n\n".join([_latex.PREAMBLE, *parts.latex]) + "\n", encoding="utf-8")
+    return parts.markdown
+
+
+def _clear(out: Path) -> None:
+    """An earlier report's files must not pass for this one's."""
+    if (out / "report.md").exists():
+        earlier = (out / "report.md").read_text(encoding="utf-8", errors="replace")
+        metrics = re.findall(r"^!\[Metric\]\((metric_[\w.+-]+)\.png\)$", earlier, re.MULTILINE)
+        for name in (*OUTPUTS, *(f"{metric}.{kind}" for metric in metrics for kind in ("png", "pdf"))):
+            (out / name).unlink(missing_ok=True)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.Parser(prog="python -m cleanrl_utils.report", description=__doc__)
-    add = parser.add_argument
-    add("folders", nargs="+", type=cli._path, help="run folders, or folders that hold them")
-    add("--out", type=cli._path, default=Path("reports"), help="where to write (default: reports)")
-    add("--score", choices=["training", "evaluation", "held-out"], default="training", help="the score to aggregate")
-    add("--last-steps", type=float, help="the steps that a training score covers (default: the last tenth)")
-    args = parser.parse(argv)
-    require(args.last_steps is None or 1 <= args.last_steps < 1e18, "--last-steps must be 1 or more")
-    files.require_writable(args.out, "--out")
-    score, last_steps = args.score.replace("-", "_"), args.last_steps and int(args.last_steps)
+    folders, out, options = _options.parse(argv)
+    files.require_writable(out, "--out")
 
-    experiments, problems = study.load(args.folders)
-    rows = tables.run_rows(experiments, score, last_steps)
-    problems += caveats(experiments, rows, score)
-    args.out.mkdir(parents=True, exist_ok=True)
-    if (args.out / "report.md").exists():  # an earlier report's files must not pass for this one's
-        for name in OUTPUTS:
-            (args.out / name).unlink(missing_ok=True)
+    def shrink(run: study.Result) -> None:
+        _reading.condense(run, [options.last_steps, _baselines.window(run) if options.baselines else None])
+
+    experiments, problems = study._load(folders, options, shrink)
+    rows = tables.run_rows(experiments, options.score, options.last_steps)
+    matches, mismatches = _baselines.match(experiments) if options.baselines else ([], [])
+    problems += caveats(experiments, rows, options.score) + _gaps(experiments, options.metrics) + mismatches
+    problems.sort(key=lambda line: not line.startswith("Warning:"))
+    out.mkdir(parents=True, exist_ok=True)
+    _clear(out)
     sections = ["# Report"]
     if problems:
-        sections.append("\n".join(f"- {markdown.escape(problem)}" for problem in problems))
+        parted = (problem.partition(": ") for problem in problems)
+        sections.append("\n".join(f"- {kind}: {markdown._verbatim(text)}" for kind, _, text in parted))
     if experiments:
-        window = f"{last_steps:,} steps" if last_steps else "tenth of the steps"
-        sections += write_results(experiments, rows, score, window, args.out)
-    (args.out / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    print("\n".join([*problems, f"{len(rows)} finished runs. Report: {args.out / 'report.md'}"]))
+        window = f"{options.last_steps:,} steps" if options.last_steps else "tenth of the steps"
+        sections += write_results(experiments, rows, options.score, window, out, options, matches)
+    (out / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
+    for problem in problems:
+        print(problem, file=sys.stderr if problem.startswith("Warning:") else sys.stdout)
+    if not options.unfinished and any(problem.startswith("Unfinished:") for problem in problems):
+        print("--unfinished draws the unfinished runs.")
+    print(f"{len(rows)} finished runs. Report: {out / 'report.md'}")
 
 
 if __name__ == "__main__":

@@ -1,83 +1,143 @@
 """The report's figures, as PNG to read and PDF to publish."""
 
-import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter
 
-from cleanrl_utils.report.study import Experiment, Result
+from cleanrl_utils.report import _curves, _drawing
+from cleanrl_utils.report._baselines import Match
+from cleanrl_utils.report._drawing import HELD_OUT, UNFINISHED, Line, Style
+from cleanrl_utils.report._options import Options
+from cleanrl_utils.report._runs import Experiment, Result
+from cleanrl_utils.scores import _published
 
-BINS = 40
-STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+BINS = _curves.BINS
+STYLE = _drawing.STYLE
 
 
 def curve(runs: list[Result], by_time: bool) -> tuple[np.ndarray, np.ndarray]:
     """Bin centres, and each run's mean return in each bin. Gaps are bridged; NaN is beyond a run's episodes."""
-    end = min(run.summary["wall_time" if by_time else "global_step"] for run in runs)
-    edges = np.linspace(0, end, BINS + 1)
-    centres, rows = (edges[:-1] + edges[1:]) / 2, []
-    for run in runs:
-        x = run.seconds if by_time else run.steps
-        counts, sums = np.histogram(x, edges)[0], np.histogram(x, edges, weights=run.returns)[0]
-        if (seen := counts > 0).any():
-            rows.append(np.interp(centres, centres[seen], sums[seen] / counts[seen], left=np.nan, right=np.nan))
-    return centres, np.array(rows).reshape(-1, BINS)
+    centres, rows = _curves.training(runs, by_time)
+    return centres, rows[~np.isnan(rows).all(1)]
 
 
-def _save(figure: Figure, path: Path) -> None:
-    figure.savefig(path.with_suffix(".png"), dpi=130)
-    figure.savefig(path.with_suffix(".pdf"))
+class _Panels:
+    """Collects curves by panel, and a legend of just what was drawn."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.lines: dict[str, list[Line]] = defaultdict(list)
+        self._styles = {name: _drawing.style_of(number) for number, name in enumerate(names)}
+        self._drawn: set[str] = set()
+        self._keys: dict[str, Style] = {}
+
+    def add(self, panel: str, name: str, curve: _curves.Curve | None, kind: Style | None = None) -> None:
+        if curve and len(curve.x):
+            self.lines[panel].append(Line(curve, self._styles[name] | (kind or {})))
+            self._drawn.add(name)
+            if kind is HELD_OUT:
+                self._keys["Training levels"] = {"color": "gray", "marker": "o"}
+                self._keys["Held-out levels"] = {"color": "gray", "marker": "o"} | HELD_OUT
+            elif kind is UNFINISHED:
+                self._keys["Unfinished run"] = {"color": "gray"} | UNFINISHED
+
+    def published(self, matches: Sequence[Match]) -> Iterator[tuple[Match, _published.Agent, str, Style | None]]:
+        """Each published curve that there may be, with its name and kind."""
+        own = len(self._styles)
+        for match in matches:
+            for agent in match.source.agents:
+                name = f"{agent.name} (published)"
+                self._styles.setdefault(name, _drawing.published_style(len(self._styles) - own))
+                yield from ((match, agent, name, kind) for kind in (None, HELD_OUT))
+
+    def save(self, path: Path, width: float, x_label: str, y_label: str) -> None:
+        legend = [(name, style) for name, style in self._styles.items() if name in self._drawn]
+        with _drawing.figure(path, width, [*legend, *self._keys.items()]) as sheet:
+            _drawing.panels(sheet, dict(sorted(self.lines.items())), x_label, y_label)
 
 
-def curves(experiments: list[Experiment], by_time: bool, path: Path) -> None:
+def curves(
+    experiments: list[Experiment],
+    by_time: bool,
+    path: Path,
+    width: float = Options.width,
+    matches: Sequence[Match] = (),
+) -> None:
     """A panel per game: the mean over seeds, in a band from the lowest seed to the highest."""
-    games = list(dict.fromkeys(game for experiment in experiments for game in experiment.games))
-    columns = min(len(games), max(3, math.ceil(math.sqrt(len(games)))))
-    rows = math.ceil(len(games) / columns)
-    with matplotlib.rc_context(STYLE):
-        figure = Figure((max(6, 3.6 * columns), 2.8 * rows + 0.22 * len(experiments)), layout="constrained")
-        for panel, game in enumerate(games, 1):
-            axes = figure.add_subplot(rows, columns, panel, title=game, ylabel="Training return")
-            axes.set_xlabel("Minutes of training" if by_time else "Steps")
-            axes.grid(alpha=0.25)
-            if not by_time:
-                axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            for i, experiment in enumerate(experiments):
-                if game in experiment.games:
-                    x, seeds = curve(experiment.games[game], by_time)
-                    if len(seeds):
-                        x = x / 60 if by_time else x
-                        axes.plot(x, seeds.mean(0), color=f"C{i}", marker=".", markersize=2)
-                        axes.fill_between(x, seeds.min(0), seeds.max(0), color=f"C{i}", alpha=0.2, linewidth=0)
-        handles = [Line2D([], [], color=f"C{i}") for i in range(len(experiments))]
-        figure.legend(handles, [e.name for e in experiments], loc="outside lower center", frameon=False)
-        _save(figure, path)
+    panels = _Panels([experiment.name for experiment in experiments])
+    longest = max(run.summary["wall_time"] for one in experiments for run in (*one.runs, *one.unfinished))
+    unit, seconds = ("Hours", 3600) if longest > 3 * 3600 else ("Minutes", 60) if longest > 180 else ("Seconds", 1)
+
+    def add(name: str, runs: list[Result], kind: Style | None) -> None:
+        x, rows = _curves.training(runs, by_time)
+        panels.lines.setdefault(runs[0].game, [])
+        panels.add(runs[0].game, name, _curves.over_seeds(x / seconds if by_time else x, rows), kind)
+        if (held_out := [run.held_out for run in runs if run.held_out]) and not by_time and runs[0].finished:
+            panels.add(runs[0].game, name, _curves.over_seeds(*_curves.aligned(held_out)), HELD_OUT)
+
+    for experiment in experiments:
+        for runs in experiment.games.values():
+            add(experiment.name, runs, None)
+        for run in experiment.unfinished:
+            add(experiment.name, [run], UNFINISHED)
+    for match, agent, name, kind in panels.published(matches):
+        for game in match.games:
+            panels.add(game, name, match.curve(agent, game, kind is HELD_OUT), kind)
+    panels.save(path, width, f"{unit} of training" if by_time else "Steps", "Return")
 
 
-def aggregates(rows: list[dict[str, Any]], names: list[str], path: Path) -> None:
+def _metric(experiments: list[Experiment], tag: str, path: Path, width: float) -> bool:
+    """As `curves`, for a logged tag. False if there is nothing to draw."""
+    panels = _Panels([experiment.name for experiment in experiments])
+    for experiment in experiments:
+        groups = [*experiment.games.values(), *([run] for run in experiment.unfinished)]
+        for runs in groups:
+            if series := [run.metrics[tag] for run in runs if tag in run.metrics]:
+                kind = None if runs[0].finished else UNFINISHED
+                panels.add(runs[0].game, experiment.name, _curves.over_seeds(*_curves.aligned(series)), kind)
+    if panels.lines:
+        panels.save(path, width, "Steps", tag)
+    return bool(panels.lines)
+
+
+def _intervals(
+    values: dict[str, dict[str, dict[str, Any]]], names: list[str], path: Path, width: float, x_label: str, mark: bool
+) -> None:
+    """`values` has a row of value, low and high by panel and name. Names too long for the axis go to a legend."""
+    shown = list(next(iter(values.values())))
+    styles = [_drawing.style_of(names.index(name)) for name in shown]
+    with _drawing.measuring():
+        labels = [_drawing.wrapped(name, width - 0.4 - max(0.8 * len(values), width / 2)) for name in shown]
+        x_label = _drawing.wrapped(x_label, width - 0.2)
+    legend = []
+    if any(
+        label.count("\n") > 1 or set(label.split()) != set(name.split())
+        for label, name in zip(labels, shown, strict=True)
+    ):
+        labels = [str(number) for number, _ in enumerate(shown, 1)]
+        legend = [(f"{label}: {name}", style) for label, name, style in zip(labels, shown, styles, strict=True)]
+    estimates = {
+        title: [(row["value"], row["low"], row["high"]) for row in rows.values()] for title, rows in values.items()
+    }
+    with _drawing.figure(path, width, legend) as sheet:
+        for axes in _drawing.intervals(sheet, labels, estimates, styles, x_label):
+            if mark:
+                axes.axvline(0.5, color="gray", linewidth=0.7, linestyle="--")
+                axes.set(xlim=(-0.03, 1.03), xticks=[0, 0.25, 0.5, 0.75, 1])
+
+
+def aggregates(rows: list[dict[str, Any]], names: list[str], path: Path, width: float = Options.width) -> None:
     """A panel per aggregate: each experiment's value and interval. `names` fixes the colours."""
-    shown = list(dict.fromkeys(row["experiment"] for row in rows))
-    with matplotlib.rc_context(STYLE):
-        figure = Figure((10, 1.2 + 0.35 * len(shown)), layout="constrained")
-        kinds = list(dict.fromkeys(row["aggregate"] for row in rows))
-        panels = dict(zip(kinds, figure.subplots(1, len(kinds), sharey=True), strict=True))
-        for row in rows:
-            axes, y, colour = (
-                panels[row["aggregate"]],
-                shown.index(row["experiment"]),
-                f"C{names.index(row['experiment'])}",
-            )
-            if row["low"] is not None:
-                axes.plot(
-                    [row["low"], row["high"]], [y, y], color=colour, linewidth=8, alpha=0.35, solid_capstyle="butt"
-                )
-            axes.plot(row["value"], y, "o", color=colour)
-            axes.set(title=row["aggregate"], xlabel="Normalised score", ylim=(len(shown) - 0.5, -0.5))
-            axes.set_yticks(range(len(shown)), shown)
-            axes.locator_params(axis="x", nbins=4)
-        _save(figure, path)
+    values: dict[str, dict[str, Any]] = defaultdict(dict)
+    for row in rows:
+        values[row["aggregate"]][row["experiment"]] = row
+    _intervals(values, names, path, width, "Normalised score", mark=False)
+
+
+def _improvement(rows: list[dict[str, Any]], names: list[str], path: Path, width: float) -> None:
+    """`rows` compare each experiment with the first of its suite."""
+    rivals = " or ".join(dict.fromkeys(row["over"] for row in rows))
+    values = {"": {row["experiment"]: row for row in rows}}
+    _intervals(values, names, path, width, f"Probability of improvement over {rivals}", mark=True)

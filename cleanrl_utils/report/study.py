@@ -1,150 +1,97 @@
 """Reading run folders, and grouping them into experiments."""
 
-import json
-from collections import defaultdict
-from dataclasses import dataclass
+import math
+import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from cleanrl_utils import config, scores
-from cleanrl_utils.benchmark import MANIFEST
-from cleanrl_utils.envs import _suites
-from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _episodes, _layout, _records
-from cleanrl_utils.system import files
+from cleanrl_utils.benchmark import _folder
+from cleanrl_utils.errors import require
+from cleanrl_utils.report import _grouping, _reading, _versions
+from cleanrl_utils.report._options import Options
+from cleanrl_utils.report._runs import PROTOCOL_FLAGS, Experiment, Result
+from cleanrl_utils.storage import _layout, _records
 
-PROTOCOL_FLAGS = ("total_timesteps", "distribution_mode", "num_levels")
+__all__ = ["PROTOCOL_FLAGS", "Experiment", "Result", "load"]
 
-
-@dataclass
-class Result:
-    """One finished run."""
-
-    path: Path
-    algorithm: str
-    flags: dict[str, Any]
-    summary: dict[str, Any]
-    steps: np.ndarray  # these three have a value per training episode
-    returns: np.ndarray
-    seconds: np.ndarray
-    free_flags: tuple[str, ...] = ()
-
-    @property
-    def suite(self) -> _suites.Suite:
-        return _suites.identify(self.flags["env_id"])[0]
-
-    @property
-    def game(self) -> str:
-        return _suites.identify(self.flags["env_id"])[1]
-
-    @property
-    def protocol(self) -> dict[str, Any]:
-        """What makes scores comparable."""
-        rules = _suites.rules(self.flags["env_id"])
-        return {name: self.flags[name] for name in PROTOCOL_FLAGS if name in self.flags} | rules
-
-    @property
-    def method(self) -> dict[str, Any]:
-        """The flags that make it one experiment and not another."""
-        return config.learning_flags(self.flags, ("env_id", "seed", *PROTOCOL_FLAGS, *self.free_flags))
-
-    def training_score(self, last_steps: int | None) -> float | None:
-        """The mean return of the episodes that ended in the last steps; by default, the last tenth."""
-        end = self.summary["global_step"]
-        late = self.returns[self.steps > end - (last_steps or end / 10)]
-        return float(late.mean()) if len(late) else None
-
-    def evaluation_score(self, held_out: bool = False) -> float | None:
-        evaluation = self.summary.get("evaluation") or {}
-        return (evaluation.get("held_out", {}) if held_out else evaluation).get("mean_return")
-
-    def normalize(self, score: float) -> float | None:
-        return scores.normalized(score, self.flags["env_id"], self.flags.get("distribution_mode", ""))
-
-
-@dataclass
-class Experiment:
-    name: str
-    games: dict[str, list[Result]]
-
-    @property
-    def runs(self) -> list[Result]:
-        return [run for runs in self.games.values() for run in runs]
+_FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError)  # of one damaged run; UsageError is a ValueError
 
 
 def load(folders: list[Path]) -> tuple[list[Experiment], list[str]]:
     """The experiments under `folders`, and a line for each run that is missing, unfinished or left out."""
-    for folder in folders:
-        require(folder.is_dir(), f"{folder} is not a folder")
+    return _load(folders, Options(), lambda run: None)
 
-    def find(name: str) -> list[Path]:
-        return list({path.resolve(): path.parent for top in folders for path in sorted(top.rglob(name))}.values())
 
-    results, problems = [], []
-    named = {folder.resolve() for folder in folders}
-    for folder in find(_layout.CONFIG):
-        is_outdated = folder.parent.name == _layout.EARLIER and (folder.parent.parent / _layout.CONFIG).exists()
+def _load(
+    folders: list[Path], options: Options, shrink: Callable[[Result], None]
+) -> tuple[list[Experiment], list[str]]:
+    """All that can be refused is refused before the logs are read. `shrink` is given each run once it has been."""
+    from tqdm import tqdm
+
+    runs, problems = _find(folders, options.unfinished)
+    experiments = _grouping.group(runs, options)
+    _reading.require_logged(runs, options.metrics)
+    readable = set()
+    for run in tqdm(runs, "Reading", unit="run", delay=0.5, mininterval=0.1 if sys.stderr.isatty() else 5):
         try:
-            if is_outdated and folder.resolve() not in named:
-                continue
+            _reading.read_episodes(run)
+            if _reading.ends_early(run):
+                problems.append(
+                    f"Warning: {run.path / _layout.EPISODES} ends at step {run.steps[-1]:,} of "
+                    f"{run.summary['global_step']:,}; a spreadsheet or a copy may have cut it short"
+                )
+            shrink(run)
+            _reading.read_held_out(run, problems)
+            _reading.read_metrics(run, options.metrics, problems)
+            readable.add(run.path)
+        except _FAULTS as error:
+            problems.append(f"Unreadable: {run.path} ({error})")
+    for experiment in experiments:
+        _grouping.settle(experiment, readable, problems)
+        problems += _grouping.warnings(experiment)
+    return [experiment for experiment in experiments if experiment.games or experiment.unfinished], problems
+
+
+def _find(folders: list[Path], with_unfinished: bool) -> tuple[list[Result], list[str]]:
+    """The runs, as yet without their episodes."""
+    places, faults = _folder.survey(folders)
+    runs, problems, versions = [], [f"Unreadable: {fault}" for fault in faults], _versions.Reader()
+    for place in places:
+        folder = place.path
+        try:
             if summary := _records.read_summary(folder):
-                results.append(_read(folder, summary))
+                runs.append(_run(place, summary, versions))
             elif (folder / _layout.EPISODES).exists():
                 kept = [str(path.parent) for path in sorted(folder.glob(f"{_layout.EARLIER}/*/{_layout.SUMMARY}"))]
                 problems.append(f"Unfinished: {folder}" + f" (earlier results: {', '.join(kept)})" * bool(kept))
-        except (UsageError, OSError, ValueError, KeyError, TypeError) as error:
+                runs += [_run(place, None, versions)] if with_unfinished else []
+            elif place.sweep:
+                problems.append(f"Missing: {folder}")
+        except _FAULTS as error:
             problems.append(f"Unreadable: {folder} ({error})")
-    for sweep in find(MANIFEST):
-        planned = files.read_json(sweep / MANIFEST).get("runs", {})
-        problems += [f"Missing: {sweep / name}" for name in planned if not (sweep / name / _layout.EPISODES).exists()]
-    require(results or problems, f"there are no runs under {', '.join(map(str, folders))}")
-    return _group(results, problems), problems
+    require(runs or problems, f"there are no runs under {', '.join(map(str, folders))}")
+    return runs, problems
 
 
-def _read(folder: Path, summary: dict[str, Any]) -> Result:
-    saved = _records.read_config(folder)
-    steps, returns, _, seconds = np.array(_episodes.read(folder / _layout.EPISODES)).reshape(-1, 4).T
-    free = tuple(saved.get("free_flags", ()))
-    return Result(folder, saved["algorithm"], saved["args"], summary, steps, returns, seconds, free)
-
-
-def _group(results: list[Result], problems: list[str]) -> list[Experiment]:
-    groups = defaultdict(list)
-    for run in results:
-        groups[run.algorithm, run.flags["exp_name"], json.dumps(run.method, sort_keys=True)].append(run)
-    experiments = []
-    for (_, name, _), runs in groups.items():
-        _require_one_protocol(runs)
-        namesakes = [other[0].method for (_, other_name, _), other in groups.items() if other_name == name]
-        differences = {
-            key: value for key, value in runs[0].method.items() if any(m.get(key) != value for m in namesakes)
-        }
-        label = " ".join([name, *(f"{key}={value}" for key, value in differences.items() if value is not False)])
-        experiments.append(Experiment(label, _by_game(runs, problems)))
-    return experiments
-
-
-def _require_one_protocol(runs: list[Result]) -> None:
-    first = runs[0]
-    for run in runs:
-        for name, value in run.protocol.items():
-            require(
-                value == first.protocol.get(name),
-                f"cannot pool different protocols: {name} is {first.protocol.get(name)} in {first.path} and {value} "
-                f"in {run.path}.\nReport on them separately, or give them different --exp-name values.",
-            )
-
-
-def _by_game(runs: list[Result], problems: list[str]) -> dict[str, list[Result]]:
-    """A seed that was run twice is not two samples: the later run counts."""
-    latest: dict[tuple[str, int], Result] = {}
-    for run in sorted(runs, key=lambda run: (run.path / _layout.SUMMARY).stat().st_mtime, reverse=True):
-        kept = latest.setdefault((run.game, run.flags["seed"]), run)
-        if kept is not run:
-            problems.append(f"Left out: {run.path} has the same flags and seed as the later {kept.path}")
-    games = defaultdict(list)
-    for (game, _), run in sorted(latest.items()):
-        games[game].append(run)
-    return dict(games)
+def _run(place: _folder.Place, summary: dict[str, float] | None, versions: _versions.Reader) -> Result:
+    saved, none = _records.read_config(place.path), np.zeros(0)
+    flags = saved["args"]
+    require(
+        isinstance(flags.get("seed"), int) and isinstance(flags["env_id"], str),
+        f"{place.path / _layout.CONFIG} has no seed or no game",
+    )
+    run = Result(
+        *(place.path, saved["algorithm"], flags, summary or {"global_step": 0, "wall_time": 0}, none, none, none),
+        free_flags=tuple(saved.get("free_flags", ())),
+        finished=summary is not None,
+        variant=place.variant,
+        version=versions.read(place.path, saved),
+    )
+    numbers = {"global_step": run.summary["global_step"], "wall_time": run.summary["wall_time"]}
+    numbers |= {"evaluation": run.evaluation_score() or 0, "held-out score": run.evaluation_score(held_out=True) or 0}
+    for name, value in numbers.items():
+        is_number = isinstance(value, int | float) and math.isfinite(value)
+        require(is_number, f"{place.path / _layout.SUMMARY} has {value} as its {name}")
+    return run

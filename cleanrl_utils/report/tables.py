@@ -1,18 +1,21 @@
 """The report's tables: rows of plain values for CSV, and their Markdown."""
 
 import csv
+import itertools
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.report.study import Experiment
+from cleanrl_utils.report import _curves
+from cleanrl_utils.report._runs import Experiment
 from cleanrl_utils.scores import stats
 from cleanrl_utils.system import markdown
 
 Row = dict[str, Any]
-AGGREGATES = {"Mean": stats.mean, "Median": stats.median, "IQM": stats.iqm}
+_Table = tuple[list[str], list[list[str]]]  # the header and the body
+AGGREGATES = _curves.AGGREGATES
 
 
 def run_rows(experiments: list[Experiment], score: str, last_steps: int | None) -> list[Row]:
@@ -28,6 +31,10 @@ def run_rows(experiments: list[Experiment], score: str, last_steps: int | None) 
                 | {"gap": None if seen is None or unseen is None else seen - unseen}
                 | {"normalized": None if chosen is None else run.normalize(chosen)}
                 | {"steps": run.summary["global_step"], "wall_time": run.summary["wall_time"], "run_dir": str(run.path)}
+                | {
+                    "eval_epsilon": run.flags.get("eval_epsilon"),
+                    "code": run.version.digest and f"#{run.version.digest}",
+                }
             )
     return rows
 
@@ -40,38 +47,70 @@ def by_game(rows: list[Row], experiment: str, column: str) -> dict[str, list[flo
     return dict(values)
 
 
+def _estimate(value: float, interval: Any) -> Row:
+    low, high = (None, None) if interval is None else map(float, interval)
+    return {"value": float(value), "low": low, "high": high}
+
+
 def aggregate_rows(rows: list[Row], names: list[str]) -> list[Row]:
     found = []
     for name in names:
         if games := list(by_game(rows, name, "normalized").values()):
             for kind, aggregate in AGGREGATES.items():
-                low, high = stats.interval(games, aggregate) or (None, None)
+                estimate = _estimate(aggregate(games), stats.interval(games, aggregate))
                 counts = {"games": len(games), "runs": sum(map(len, games))}
-                estimate = {"value": float(aggregate(games)), "low": low, "high": high}
                 found.append({"experiment": name, "aggregate": kind, **estimate, **counts})
     return found
 
 
-def score_table(rows: list[Row], names: list[str], column: str) -> str | None:
-    """Games down, experiments across: the mean over seeds, their sample standard deviation and their number."""
+def _improvement_rows(rows: list[Row], names: list[str], score: str) -> list[Row]:
+    """Each experiment over each earlier one, on the games that both have played. It needs no reference scores."""
+    found, scores = [], {name: by_game(rows, name, score) for name in names}
+    for rival, name in itertools.combinations(names, 2):
+        if games := [game for game in scores[name] if game in scores[rival]]:
+            estimate = stats._improvement(*([scores[one][game] for game in games] for one in (name, rival)))
+            found.append({"experiment": name, "over": rival, **_estimate(*estimate), "games": len(games)})
+    return found
 
-    def cell(values: list[float]) -> str:
-        deviation = f" ± {np.std(values, ddof=1):.2f}" if len(values) > 1 else ""
-        return f"{np.mean(values):.2f}{deviation} (n={len(values)})" if values else ""
 
+def _curve_rows(curve: _curves.Curve, x_name: str, **labels: object) -> list[Row]:
+    bands = [None] * len(curve.x) if curve.band is None else np.transpose(curve.band)
+    return [
+        {**labels, x_name: float(x), **_estimate(y, band)} for x, y, band in zip(curve.x, curve.y, bands, strict=True)
+    ]
+
+
+def _spread(values: list[float]) -> str:
+    deviation = f" ± {np.std(values, ddof=1):.2f}" if len(values) > 1 else ""
+    return f"{np.mean(values):.2f}{deviation} (n={len(values)})" if values else ""
+
+
+def _bracketed(row: Row) -> str:
+    return f"{row['value']:.3f}" + ("" if row["low"] is None else f" ({row['low']:.3f} to {row['high']:.3f})")
+
+
+def _score_cells(rows: list[Row], names: list[str], column: str) -> _Table:
     columns = {name: games for name in names if (games := by_game(rows, name, column))}
     played = sorted({game for values in columns.values() for game in values})
-    body = [[game, *(cell(values.get(game, [])) for values in columns.values())] for game in played]
-    return markdown.table(["Game", *columns], body) if body else None
+    return ["Game", *columns], [[game, *(_spread(one.get(game, [])) for one in columns.values())] for game in played]
+
+
+def _aggregate_cells(aggregates: list[Row]) -> _Table:
+    body: dict[str, list[str]] = {}
+    for row in aggregates:
+        cells = body.setdefault(row["experiment"], [row["experiment"], str(row["games"]), str(row["runs"])])
+        cells.append(_bracketed(row))
+    return ["Experiment", "Games", "Runs", *AGGREGATES], list(body.values())
+
+
+def score_table(rows: list[Row], names: list[str], column: str) -> str | None:
+    """Games down, experiments across: the mean over seeds, their sample standard deviation and their number."""
+    header, body = _score_cells(rows, names, column)
+    return markdown.table(header, body) if body else None
 
 
 def aggregate_table(aggregates: list[Row]) -> str:
-    body: dict[str, list[object]] = {}
-    for row in aggregates:
-        interval = "" if row["low"] is None else f" ({row['low']:.3f} to {row['high']:.3f})"
-        cells = body.setdefault(row["experiment"], [row["experiment"], row["games"], row["runs"]])
-        cells.append(f"{row['value']:.3f}{interval}")
-    return markdown.table(["Experiment", "Games", "Runs", *AGGREGATES], body.values())
+    return markdown.table(*_aggregate_cells(aggregates))
 
 
 def write_csv(path: Path, rows: list[Row]) -> None:
@@ -79,5 +118,5 @@ def write_csv(path: Path, rows: list[Row]) -> None:
         """A spreadsheet would run text that starts like a formula."""
         return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
-    with path.open("w", newline="", encoding="utf-8") as file:
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         csv.writer(file).writerows([list(rows[0]), *([inert(value) for value in row.values()] for row in rows)])

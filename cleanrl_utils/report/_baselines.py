@@ -1,0 +1,113 @@
+"""`--baselines`: published results, beside those experiments that have their protocol and their number of steps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cleanrl_utils import config
+from cleanrl_utils.envs import ids
+from cleanrl_utils.report._curves import AGGREGATES, Curve
+from cleanrl_utils.report._runs import Experiment, Result
+from cleanrl_utils.scores import _published
+
+_TOLERANCE = 0.02  # of the steps, since runs are rounded to whole rollouts
+
+
+@dataclass
+class Match:
+    source: _published.Source
+    steps: int
+    experiments: list[Experiment]
+
+    @property
+    def games(self) -> dict[str, Result]:
+        """Those that both sides have played, and a run of each."""
+        runs = (run for experiment in self.experiments for run in experiment.runs)
+        return {run.game: run for run in runs if _published.points(self.source.agents[0].training, run.game)}
+
+    def _runs(self, agent: _published.Agent, game: str, held_out: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The published steps up to the experiments' own, and a row of returns at each."""
+        points = _published.points(agent.held_out if held_out else agent.training, game)
+        steps = [step for step in points if step <= self.steps]
+        return np.array(steps), np.array([points[step] for step in steps])
+
+    def curve(self, agent: _published.Agent, game: str, held_out: bool) -> Curve | None:
+        steps, returns = self._runs(agent, game, held_out)
+        return Curve(steps, returns.mean(1)) if len(steps) and game in self.games else None
+
+    def normalized(self, agent: _published.Agent, aggregate: str, held_out: bool) -> Curve | None:
+        """None unless it is over the experiments' very games, or if it needs runs of which only the mean is known."""
+        played = [{run.game for run in one.runs if run.normalize(0) is not None} for one in self.experiments]
+        if not played[0] or any(games != played[0] for games in played) or not played[0] <= self.games.keys():
+            return None
+        curves = {game: self._runs(agent, game, held_out) for game in sorted(played[0])}
+        steps, sample = next(iter(curves.values()))
+        if not len(steps) or (aggregate == "IQM" and sample.shape[1] == 1):
+            return None
+        scores = [self.games[game].normalize(returns) for game, (_, returns) in curves.items()]  # type: ignore[arg-type]
+        return Curve(steps, AGGREGATES[aggregate](scores))
+
+    def scores(self, held_out: bool) -> dict[str, dict[str, list[float]]]:
+        """By experiment or agent, and by game. Training scores cover the same window as the published ones."""
+        columns: dict[str, dict[str, list[float]]] = {}
+        for experiment in self.experiments:
+            for run in experiment.runs:
+                score = run.evaluation_score(True) if held_out else run.training_score(self.source.window(self.steps))
+                if score is not None and run.game in self.games:
+                    columns.setdefault(experiment.name, {}).setdefault(run.game, []).append(score)
+        for agent in self.source.agents:
+            if agent.held_out or not held_out:
+                name = f"{agent.name} (published)"
+                columns[name] = {game: self._runs(agent, game, held_out)[1][-1].tolist() for game in self.games}
+        return columns
+
+
+def _nearest(run: Result) -> tuple[_published.Source, int] | None:
+    """The published protocol and number of steps that are closest to the run's."""
+    sources = [source for source in _published.sources() if source.suite is run.suite]
+    if not sources:
+        return None
+    source = min(sources, key=lambda one: bool(one.protocol.get("num_levels")) != bool(run.flags.get("num_levels")))
+    return source, min(source.steps, key=lambda steps: abs(np.log(steps / max(1, run.summary["global_step"]))))
+
+
+def window(run: Result) -> int | None:
+    """The steps that the run's score would cover beside a published one."""
+    nearest = _nearest(run)
+    return nearest[0].window(nearest[1]) if nearest else None
+
+
+def match(experiments: list[Experiment]) -> tuple[list[Match], list[str]]:
+    """The matches, and for each other experiment what would make it one."""
+    matches: list[Match] = []
+    problems = []
+    for experiment in (experiment for experiment in experiments if experiment.games):
+        nearest = _nearest(experiment.runs[0])
+        if nearest is None or not (found := Match(*nearest, [experiment])).games:
+            problems.append(f"No baseline: none is known for the games of {experiment.name}")
+        elif advice := _advice(found):
+            problems.append(f"No baseline: {experiment.name} would match {found.source.name}'s runs with {advice}")
+        elif same := [one for one in matches if one.source is found.source and one.steps == found.steps]:
+            same[0].experiments.append(experiment)
+        else:
+            matches.append(found)
+    return matches, problems
+
+
+def _advice(found: Match) -> str:
+    runs, source = found.experiments[0].runs, found.source
+    flags: dict[str, Any] = {
+        name: value for name, value in source.protocol.items() if runs[0].protocol.get(name) != value
+    }
+    words, remark = [], ""
+    if flags.pop("sticky_actions", None):
+        words = ["--env-id", f"ALE/{ids.AtariGame(runs[0].game, 0).name}-v5"]
+        remark = " (sticky actions come with ids of that form)" * (len(found.games) > 1)
+    if any(abs(run.summary["global_step"] - found.steps) > _TOLERANCE * found.steps for run in runs):
+        if runs[0].flags["total_timesteps"] == found.steps:
+            remark += f" and rollouts that end within 2% of step {found.steps:,}; lower --num-steps or --num-envs"
+        else:
+            flags["total_timesteps"] = found.steps
+            remark += f"; there are figures at {', '.join(f'{steps / 1e6:g}M' for steps in source.steps)} steps"
+    return (config.command_line(words, flags) + remark).removeprefix(" and ")

@@ -1,0 +1,219 @@
+"""The parts of a report. Each writes its files, and adds to the Markdown and the LaTeX."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cleanrl_utils.envs import _suites
+from cleanrl_utils.report import _curves, _runs, figures, tables
+from cleanrl_utils.report._baselines import Match
+from cleanrl_utils.report._drawing import HELD_OUT
+from cleanrl_utils.report._options import Options
+from cleanrl_utils.report.tables import Row
+from cleanrl_utils.scores import stats
+from cleanrl_utils.system import _latex, files, markdown
+
+_INTERVAL = "the 95% stratified bootstrap interval, which needs two seeds of every game"
+_SPREAD = "The mean over n seeds ± their standard deviation."
+_THRESHOLDS = 101
+
+
+class Sections:
+    def __init__(
+        self,
+        experiments: list[_runs.Experiment],
+        rows: list[Row],
+        out: Path,
+        options: Options,
+        matches: Sequence[Match],
+    ) -> None:
+        self._experiments, self._rows, self._out, self._options, self._matches = (
+            experiments,
+            rows,
+            out,
+            options,
+            matches,
+        )
+        self._names = [experiment.name for experiment in experiments]
+        self._suites = _runs.by_suite(experiments)
+        self._score = options.score.replace("_", "-")
+        self.markdown: list[str] = []
+        self.latex: list[str] = []
+
+    def _table(self, caption: str, header: list[str], body: list[list[str]]) -> None:
+        self.markdown += [markdown.escape(caption), markdown.table(header, body)]
+        self.latex += _latex.tables(caption, header, body, self._options.width)
+
+    def _csv(self, name: str, rows: list[Row]) -> None:
+        if rows:
+            tables.write_csv(self._out / f"{name}.csv", rows)
+
+    def experiments(self) -> None:
+        def listed(flags: dict[str, object]) -> str:
+            return ", ".join(f"{name} {value}" for name, value in flags.items())
+
+        body = [[e.name, listed(e.settings), listed((e.runs or e.unfinished)[0].protocol)] for e in self._experiments]
+        self.markdown.append(markdown.table(["Experiment", "Differs in", "Protocol"], body))
+        self._csv("scores", self._rows)
+
+    def aggregates(self) -> None:
+        if rows := tables.aggregate_rows(self._rows, self._names):
+            self._csv("aggregates", rows)
+            figures.aggregates(rows, self._names, self._out / "aggregates", self._options.width)
+            scales = "; ".join(suite.scale for suite in self._suites if suite.scale)
+            self.markdown.append("## Aggregates")
+            self._table(
+                f"Of the {self._score} scores: {scales}. In brackets, {_INTERVAL}.", *tables._aggregate_cells(rows)
+            )
+            self.markdown.append("![Aggregates](aggregates.png)")
+
+    def normalized_curves(self) -> None:
+        panels, rows = figures._Panels(self._names), []
+        titles = {}
+        for suite, experiments in self._suites.items():
+            chosen = self._options.aggregate or ("median" if suite is _suites.ATARI else "mean")
+            aggregate = next(name for name in tables.AGGREGATES if name.lower() == chosen)
+            titles[suite] = f"{suite.name}: {aggregate if aggregate.isupper() else chosen} over games", aggregate
+            for experiment in experiments:
+                for split, kind in (("training", None), ("held_out", HELD_OUT)):
+                    if curve := _curves.normalized(experiment, aggregate, kind is HELD_OUT):
+                        panels.add(titles[suite][0], experiment.name, curve, kind)
+                        rows += tables._curve_rows(
+                            curve, "step", experiment=experiment.name, split=split, aggregate=aggregate
+                        )
+        if rows:
+            for match, agent, name, kind in panels.published(self._matches):
+                title, aggregate = titles[match.source.suite]
+                panels.add(title, name, match.normalized(agent, aggregate, kind is HELD_OUT), kind)
+            self._csv("normalized_curves", rows)
+            panels.save(self._out / "normalized_curves", self._options.width, "Steps", "Normalised score")
+            self.markdown += [
+                "## Normalised curves",
+                f"Over the steps at which all the finished runs have a value. The band is {_INTERVAL}.",
+                "![Normalised curves](normalized_curves.png)",
+            ]
+
+    def profiles(self) -> None:
+        panels, rows = figures._Panels(self._names), []
+        for suite, experiments in self._suites.items():
+            scores = {e.name: list(tables.by_game(self._rows, e.name, "normalized").values()) for e in experiments}
+            if every := [score for games in scores.values() for game in games for score in game]:
+                low, high = min(0, *every), min(max(every), max(2, np.percentile(every, 90)))  # Atari's tail is long
+                thresholds = np.linspace(low, high + (high == low), _THRESHOLDS)
+                for name in filter(scores.__getitem__, scores):
+                    curve = _curves.Curve(thresholds, *stats._profile(scores[name], thresholds))
+                    panels.add(suite.name, name, curve)
+                    rows += tables._curve_rows(curve, "threshold", experiment=name)
+        if rows:
+            self._csv("profiles", rows)
+            panels.save(self._out / "profiles", self._options.width, "Normalised score", "Share of runs above it")
+            self.markdown += [
+                "## Performance profiles",
+                f"The share of runs whose {self._score} score is above each value. The band is {_INTERVAL}.",
+                "![Performance profiles](profiles.png)",
+            ]
+
+    def improvement(self) -> None:
+        rows = tables._improvement_rows(self._rows, self._names, self._options.score)
+        if not rows:
+            return
+        self._csv("improvement", rows)
+        first: dict[str, Row] = {}
+        for row in rows:
+            first.setdefault(row["experiment"], row)
+        figures._improvement(list(first.values()), self._names, self._out / "improvement", self._options.width)
+        self.markdown.append("## Probability of improvement")
+        for rival in dict.fromkeys(row["over"] for row in first.values()):
+            self._table(
+                f"The chance that a run has a higher {self._score} score than one of {rival}, on a game that both "
+                f"have played. A tie counts half. In brackets, {_INTERVAL}.",
+                ["Experiment", "Games", "Probability"],
+                [
+                    [name, str(row["games"]), tables._bracketed(row)]
+                    for name, row in first.items()
+                    if row["over"] == rival
+                ],
+            )
+        self.markdown.append("![Probability of improvement](improvement.png)")
+
+    def final_scores(self, window: str) -> None:
+        evaluated = _runs.by_evaluation(self._experiments)
+        apart = tables.run_rows(evaluated, "evaluation", self._options.last_steps), [one.name for one in evaluated]
+        titles = {
+            "training": f"Training episodes that ended in the last {window}",
+            "evaluation": "Final evaluation",
+            "held_out": "Final evaluation on held-out levels",
+            "gap": "Train-test gap: the evaluation on training levels less that on held-out levels",
+        }
+        self.markdown += ["## Final scores"] * bool(self._rows)
+        for column, title in titles.items():
+            header, body = tables._score_cells(*((self._rows, self._names) if column == "training" else apart), column)
+            if body:
+                self._table(f"{title}. {_SPREAD}", header, body)
+
+    def baselines(self) -> None:
+        rows: list[Row] = []
+        self.markdown += ["## Beside published results"] * bool(self._matches)
+        for match in self._matches:
+            titles = {
+                "training": f"Training episodes that ended in the last {match.source.window(match.steps):,} steps",
+                "held_out": "Held-out levels, in the final evaluation",
+            }
+            for split, title in titles.items():
+                if columns := match.scores(split == "held_out"):
+                    caption = f"{title}, at {match.steps:,} steps. {_SPREAD} Published: {match.source.credit}."
+                    self._table(caption, ["Game", *columns], _beside(match, columns))
+                    rows += [
+                        {
+                            "experiment": name,
+                            "game": game,
+                            "split": split,
+                            "steps": match.steps,
+                            "mean": np.mean(scores),
+                        }
+                        | {"source": match.source.credit if name.endswith("(published)") else None}
+                        for name, games in columns.items()
+                        for game, scores in games.items()
+                    ]
+        self._csv("baselines", rows)
+
+    def curves(self) -> None:
+        figures.curves(self._experiments, False, self._out / "curves_by_step", self._options.width, self._matches)
+        figures.curves(self._experiments, True, self._out / "curves_by_time", self._options.width)
+        self.markdown += [
+            "## Curves",
+            "The mean over seeds, in a band from the lowest seed to the highest.",
+            "![By step](curves_by_step.png)",
+            "![By wall time](curves_by_time.png)",
+        ]
+
+    def metric(self, tag: str) -> None:
+        experiments = _runs.by_evaluation(self._experiments) if tag.startswith("eval/") else self._experiments
+        name = f"metric_{files.safe_name(tag)}"
+        if sum(files.safe_name(other).lower() == files.safe_name(tag).lower() for other in self._options.metrics) > 1:
+            name += f"-{hashlib.sha256(ascii(tag).encode()).hexdigest()[:6]}"
+        if figures._metric(experiments, tag, self._out / name, self._options.width):
+            self.markdown += [f"### {markdown.escape(tag)}", f"![Metric]({name}.png)"]
+
+
+def _beside(match: Match, columns: dict[str, dict[str, list[float]]]) -> list[list[str]]:
+    """A row per game, then the normalised aggregates over the games that every column has."""
+
+    def cell(name: str, scores: list[float]) -> str:
+        is_mean = name.endswith("(published)") and len(scores) == 1
+        return f"{scores[0]:.2f}" if is_mean else tables._spread(scores)
+
+    runs = dict(sorted(match.games.items()))
+    body = [[game, *(cell(name, games.get(game, [])) for name, games in columns.items())] for game in runs]
+    common = [
+        g for g, run in runs.items() if run.normalize(0) is not None and all(g in one for one in columns.values())
+    ]
+    for kind in ("Mean", "Median") if common else ():
+        scores = (
+            [[runs[game].normalize(score) for score in games[game]] for game in common] for games in columns.values()
+        )
+        label = f"{kind} normalised score, {len(common)} game{'s' * (len(common) > 1)}"
+        body.append([label, *(f"{tables.AGGREGATES[kind](one):.3f}" for one in scores)])
+    return body
