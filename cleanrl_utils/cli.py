@@ -1,49 +1,29 @@
 """Command lines: every spelling of a flag that CleanRL has accepted, and short errors."""
 
-import argparse
 import difflib
-import os
-import re
 import sys
 import typing
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
-from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, TypeVar
 
 import tyro
 
 from cleanrl_utils import config
 from cleanrl_utils.config import flag
-from cleanrl_utils.errors import RunError, Stopped, UsageError, require
-from cleanrl_utils.system import _console
+from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.system import _commands, _console
+from cleanrl_utils.system._commands import Parser as Parser
+from cleanrl_utils.system._commands import run as run
 
 T = TypeVar("T")
 TRUE, FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
+_path = _commands.path
 
 
 def main(args_class: type[T], command: Callable[[T], object]) -> None:
     """Parse the command line into `args_class` and call `command` with it."""
     run(lambda: command(parse(args_class)))
-
-
-def run(command: Callable[[], object]) -> None:
-    """Call `command`, and report its expected failures without a traceback."""
-    with _console.forgiving():
-        try:
-            command()
-        except (UsageError, RunError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            sys.exit(2 if isinstance(error, UsageError) else 1)
-        except Stopped as stop:
-            sys.exit(stop.exit_code)
-        except KeyboardInterrupt:
-            sys.exit(130)
-        except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
-                raise
-            print(f"error: out of memory ({_console.first_line(error)})", file=sys.stderr)
-            sys.exit(1)
 
 
 def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
@@ -116,22 +96,3 @@ def _checked(name: str, hint: Any, value: str) -> str:
         require(number == number.to_integral_value(), f"{flag(name)} takes a whole number, not {value!r}")
         return str(int(number))
     return value
-
-
-class Parser(argparse.ArgumentParser):
-    """For the tools that take lists or positional arguments. Errors are one line; `--a_b` means `--a-b`."""
-
-    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
-        words = []
-        for word in sys.argv[1:] if argv is None else argv:
-            name, equals, value = word.partition("=")
-            words.append(name.replace("_", "-") + equals + value if word.startswith("--") else word)
-        return self.parse_args(words)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see --help")
-
-
-def _path(text: str) -> Path:
-    """A shell leaves `~` as it is inside quotes, and after `=`."""
-    return Path(os.path.expanduser(text))

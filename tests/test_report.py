@@ -1,35 +1,15 @@
 """The report's statistics against values worked by hand."""
 
-import csv
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SCRIPTS
+from studies import table, write_run
 
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.report import figures, study
 from cleanrl_utils.report.__main__ import main as report
 from cleanrl_utils.scores import stats
-
-
-def write_run(name, score, algorithm="ppo", evaluation=None, **flags):
-    """A run of 1,000 steps, whose episodes in the last tenth average `score`."""
-    folder = Path("runs", name)
-    folder.mkdir(parents=True)
-    args = vars(SCRIPTS[algorithm].Args(**{"total_timesteps": 1000} | flags))
-    config = {"format_version": 1, "algorithm": algorithm, "script": "x.py", "run_name": name, "args": args}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "summary.json").write_text(json.dumps({"global_step": 1000, "wall_time": 10, "evaluation": evaluation}))
-    rows = [
-        f"{step},{value},5,{step / 100}" for step, value in ((10, 0), (900, 99), (980, score - 1), (1000, score + 1))
-    ]
-    (folder / "episodes.csv").write_text("\n".join(["global_step,return,length,wall_time", *rows]))
-
-
-def table(name):
-    return list(csv.DictReader(Path("reports", name).read_text().splitlines()))
 
 
 def test_aggregates_by_hand():
@@ -66,6 +46,11 @@ def test_report_by_hand():
     assert "| coinrun | 7.50 ± 3.54 (n=2) |" in text and "| maze | 2.50 ± 0.00 (n=2) |" in text
     assert "<b>" not in text and "Not comparable" in text and "dqn_zoo" in text and "train-procgen" in text
     assert all(Path("reports", f"{name}.png").stat().st_size > 10_000 for name in ("curves_by_step", "aggregates"))
+    assert all(b"/Type3" not in path.read_bytes() for path in Path("reports").glob("*.pdf"))
+    assert b"/FontFile2" in Path("reports/profiles.pdf").read_bytes()
+    latex = Path("reports/tables.tex").read_text().replace(r"\allowbreak{}", "")
+    assert r"=\$x\textasciicircum{}\textbar{}\_\textless{}b\textgreater{}\$ & 1 & 1 & 1.000" in latex
+    assert r"coinrun & 7.50 $\pm$ 3.54 (n=2)" in latex
 
 
 @pytest.mark.parametrize("by_time", [False, True])
@@ -83,6 +68,8 @@ def test_curves_are_binned_means(by_time):
         ("dqn", {"total_timesteps": 2000}, "total_timesteps"),
         ("ppo", {"distribution_mode": "hard"}, "distribution_mode"),
         ("ppo", {"num_levels": 200}, "num_levels"),
+        ("dqn", {"episodic_life": False}, "episodic_life"),
+        ("dqn", {"noop_max": 0}, "noop_max"),
     ],
 )
 def test_different_protocols_are_not_pooled(algorithm, flags, cause):

@@ -20,7 +20,7 @@ from cleanrl_utils.report.__main__ import main as report
 def test_a_sweep_is_interrupted_completed_and_reported():
     command = shlex.join(["python", *words("ppo", total_timesteps=640, num_envs=2, num_steps=16)])
     sweep = ["-m", "cleanrl_utils.benchmark", "--env-ids", "starpilot", "nonesuch", "--command", command]
-    sweep += ["--num-seeds", 1, "--start-seed", 7, "--workers", 2, "--out", "a study"]
+    sweep += ["--num-seeds", 1, "--start-seed", 7, "--workers", 2, "--out", "a study", "--no-check"]
     run = Path("a study/starpilot__seed7")
     process = start(*sweep)
     wait_until((run / "episodes.csv").exists, process)
@@ -44,7 +44,7 @@ def test_a_sweep_is_interrupted_completed_and_reported():
     assert float(row["training"]) == pytest.approx(sum(returns) / len(returns))
 
 
-@pytest.mark.parametrize(("suite", "games"), [("atari-5", 5), ("atari-57", 57), ("procgen-16", 16)])
+@pytest.mark.parametrize(("suite", "games"), [("atari-5", 5), ("atari-57", 57), ("atari-100k", 26), ("procgen-16", 16)])
 def test_no_workers_only_prints(suite, games, capsys):
     benchmark.sweep(["--env_ids", suite, "--command", "python x.py --exp-name 'a; b'", "--workers", "0", "--out", "o"])
     lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
@@ -76,6 +76,14 @@ def test_no_workers_only_prints(suite, games, capsys):
         (["--command", "python x.py", "--slurm-template-path=t"], "use --slurm"),
         (["--command", "python x.py", "--slurm-ntasks", "2"], "put torchrun in --command"),
         (["--command", "python x.py", "--auto-tag"], "WANDB_TAGS"),
+        (["--command", "python x.py"], "there is no file x.py"),
+        (["--command", "python x.py", "--grid", "gae"], "FLAG=VALUE,VALUE"),
+        (["--command", "python x.py", "--grid", "gae=true,", "false"], "with no spaces"),
+        (["--command", "python x.py", "--grid", "seed=1,2"], "cannot vary --seed"),
+        (["--command", "python x.py", "--grid", "a-b=1", "a_b=2"], "--a-b twice"),
+        (["--command", "python x.py", "--grid", "a=1,1"], "a value twice"),
+        (["--command", "python x.py --no-gae", "--grid", "gae=true"], "both set --gae"),
+        (["--command", "python x.py", "--grid", *(f"a{i}=1,2" for i in range(60))], "shorten --grid"),
         ([], "--command"),
     ],
 )

@@ -18,13 +18,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cleanrl_utils import cli
-from cleanrl_utils.benchmark import _check, _cleanrl, _code, _folder, _grid, _logs
+from cleanrl_utils.benchmark import _check, _cleanrl, _code, _grid
 from cleanrl_utils.benchmark.jobs import Job, search_path
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
 from cleanrl_utils.scores import SUITES
+from cleanrl_utils.storage import _sweep_logs, _sweeps
 from cleanrl_utils.system import files, machine, signals
 
-MANIFEST = _folder.MANIFEST
+MANIFEST = _sweeps.MANIFEST
 STATUS_SECONDS = 60
 _MOST_RUNS = 100_000
 Worker = tuple[dict[str, str], list[int]]  # environment variables and cores
@@ -90,7 +91,8 @@ def plan(args: argparse.Namespace) -> list[Job]:
 def write_manifest(jobs: list[Job], out: Path) -> None:
     """List every run that was ever planned in `out`, so that a report can name the missing ones."""
     files.require_writable(out, "--out")
-    manifest = _folder.read_manifest(out) | {"format_version": 1, "command": shlex.join(jobs[0].base_command)}
+    manifest = _sweeps.read_manifest(out)
+    manifest.update(format_version=1, command=shlex.join(jobs[0].base_command))
     for job in jobs:
         manifest["runs"][job.name] = {"env_id": job.env_id, "seed": job.seed, "variant": dict(job.variant)}
         job.log.parent.mkdir(parents=True, exist_ok=True)
@@ -170,7 +172,7 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
             if running:
                 print(f"Waiting for {len(running)} runs to checkpoint.", flush=True)
             for process, (job, _) in running.items():
-                _logs.note_exit(job.log, process.wait())
+                _sweep_logs.note_exit(job.log, process.wait())
         if number := signals.received():
             for job in alive:
                 print(f"{job.name} is left running, since this sweep did not start it.")
@@ -180,7 +182,7 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
 
 
 def describe_failures(failed: list[Job]) -> str:
-    lines = (f"  {job.name} ({job.log}): {_logs.failure(job.log) or job.last_line()}" for job in failed)
+    lines = (f"  {job.name} ({job.log}): {_sweep_logs.failure(job.log) or job.last_line()}" for job in failed)
     return "\n".join([f"{len(failed)} failed:", *lines])
 
 
@@ -236,8 +238,8 @@ def sweep(argv: Sequence[str] | None = None) -> None:
             print(f"Using {machine.cores()} workers, one per core.")
         workers = divide(min(wanted, machine.cores()), machine.core_ids(), machine.cores(), gpus, left[0].base_command)
         for job in left:
-            _logs.note_exit(job.log, None)
-        with _logs.queued(args.out / _folder.LOGS, (job.name for job in left)):
+            _sweep_logs.note_exit(job.log, None)
+        with _sweep_logs.queued(args.out / _sweeps.LOGS, (job.name for job in left)):
             failed = run_locally(left, workers)
     if left and failed:
         raise RunError(describe_failures(failed))

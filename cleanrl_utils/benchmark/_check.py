@@ -3,6 +3,7 @@
 That takes one process of the script's own Python, in which `cli.main` parses and checks, and does not train.
 """
 
+import ast
 import dataclasses
 import json
 import os
@@ -24,7 +25,11 @@ _CHILD = "from cleanrl_utils.benchmark._check import _in_child; _in_child()"
 
 
 def can_check(code: _code.Code) -> bool:
-    return b"cli.main(" in code.copy.read_bytes()
+    try:
+        nodes = ast.walk(ast.parse(code.copy.read_bytes()))
+    except (SyntaxError, ValueError):
+        return True  # its own Python will name the fault, if it is one
+    return any(isinstance(node, ast.Call) and ast.unparse(node.func) == "cli.main" for node in nodes)
 
 
 def require_runnable(jobs: Sequence[Job], code: _code.Code, ranks: int, is_here: bool) -> None:
@@ -48,7 +53,7 @@ def require_runnable(jobs: Sequence[Job], code: _code.Code, ranks: int, is_here:
         _, found, message = result.stderr.strip().rpartition("\0")
         ending = "\n".join(message.splitlines()[-6:])
         raise UsageError(
-            f"no run was started. {message}"
+            f"no run was started. {message}" + "\nIf only this node lacks something, pass --no-check." * (not is_here)
             if found
             else f"no run was started, since {code.script.name} fails here; --no-check skips this trial.\n{ending}"
         )
@@ -71,7 +76,7 @@ def _in_child() -> None:
         checks.fits_in_memory = lambda needs: None
     sys.path[0] = str(copy.parent)
     sys.path.insert(1, str(script.parent))
-    sys.argv[1:] = request["runs"][0]["words"]
+    sys.argv[1:] = ["--help"]  # so that no other way through the script trains
     sys.dont_write_bytecode = True
     runpy.run_path(str(copy), run_name="__main__")
 
@@ -79,7 +84,8 @@ def _in_child() -> None:
 def _check_runs(runs: list[dict[str, Any]], args_class: type, check: Callable[[Any], object]) -> None:
     """Parsing is slow, so it is done once for each command and each game. The sweep's flags are the last six words."""
     parsed: dict[tuple[str, ...], Any] = {}
-    checked, games, owners = set(), set(), {}
+    owners: dict[str, str] = {}
+    checked, games = set(), set()
     for run in runs:
         *words, _, env_id, _, seed, _, run_dir = run["words"]
         try:

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
-from cleanrl_utils.benchmark import _folder
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout, _provenance, _sources
+from cleanrl_utils.storage import _layout, _provenance, _sources, _sweeps
 from cleanrl_utils.system import files
 
 
@@ -67,7 +66,7 @@ def find(command: Sequence[str]) -> Code | None:
 
 def earlier_version(code: Code, out: Path) -> Path | None:
     """The version that the runs in `out` are trained with, if the script has changed since."""
-    manifest = _folder.read_manifest(out)
+    manifest = _sweeps.read_manifest(out)
     copies = (out / name / code.script.name for name in manifest["runs"] if (out / name / _layout.CONFIG).exists())
     trained = next(filter(Path.is_file, copies), None)
     if trained is None:
@@ -92,7 +91,7 @@ def choose(code: Code, out: Path, choice: str | None) -> Code:
 def keep(code: Code, out: Path) -> Code:
     """Copy the chosen version into the sweep's folder. No version replaces another, which queued jobs may need."""
     sources = _sources.collect(code.copy)
-    folder = (out / _folder.LOGS / "code" / _provenance.code_digest(sources)).resolve()
+    folder = (out / _sweeps.LOGS / "code" / _provenance.code_digest(sources)).resolve()
     for name, source in sources.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(folder / name) as file:

@@ -10,11 +10,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from cleanrl_utils.benchmark import _code, _folder, _grid, _logs
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.benchmark import _code, _grid
+from cleanrl_utils.storage import _layout, _sweep_logs, _sweeps
 from cleanrl_utils.system import files
 
-STOPPED_CODES = _logs.STOPPED_CODES
+STOPPED_CODES = _sweep_logs.STOPPED_CODES
 
 
 def search_path() -> str:
@@ -42,7 +42,7 @@ class Job:
 
     @property
     def log(self) -> Path:
-        return self.out / _folder.LOGS / f"{self.name}.log"
+        return self.out / _sweeps.LOGS / f"{self.name}.log"
 
     @property
     def command(self) -> list[str]:
@@ -62,7 +62,7 @@ class Job:
         self.log.with_suffix(".done").write_text(shlex.join(self.base_command))
 
     def _note_exit(self, code: int) -> None:
-        _logs.note_exit(self.log, code)
+        _sweep_logs.note_exit(self.log, code)
         if code == 0:
             self.mark_done()
 
@@ -90,7 +90,7 @@ class Job:
                     files._lock(log)  # the run inherits it, so it shows as alive before it has claimed its folder
                     break
                 time.sleep(0.02)
-            _logs.note_exit(self.log, None)
+            _sweep_logs.note_exit(self.log, None)
             print(f"$ {shlex.join(command)}", file=log, flush=True)
             return subprocess.Popen(
                 command,
@@ -103,6 +103,6 @@ class Job:
             )
 
     def last_line(self) -> str:
-        lines = _logs.last_lines(self.log)
+        lines = _sweep_logs.last_lines(self.log)
         errors = [line for line in lines[-2:] if line.startswith("error:")]  # a second line may give the remedy
         return (errors or lines or [""])[-1]

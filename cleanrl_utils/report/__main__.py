@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cleanrl_utils import cli
+from cleanrl_utils.errors import require
 from cleanrl_utils.report import _baselines, _options, _reading, _runs, _sections, study, tables
 from cleanrl_utils.report.tables import Row
 from cleanrl_utils.system import _latex, files, markdown
@@ -95,6 +96,11 @@ def _clear(out: Path) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     folders, out, options = _options.parse(argv)
     files.require_writable(out, "--out")
+    latex = out / "tables.tex"
+    require(
+        not latex.exists() or latex.read_bytes().startswith(_latex.PREAMBLE.encode()),
+        f"--out: {latex} is not a report's, and would be replaced; move it, or choose another folder",
+    )
 
     def shrink(run: study.Result) -> None:
         _reading.condense(run, [options.last_steps, _baselines.window(run) if options.baselines else None])

@@ -92,6 +92,12 @@ def match(experiments: list[Experiment]) -> tuple[list[Match], list[str]]:
             same[0].experiments.append(experiment)
         else:
             matches.append(found)
+    for found in matches:
+        if absent := sorted({game for one in found.experiments for game in one.games} - found.games.keys()):
+            problems.append(
+                f"No baseline: {found.source.name} has no figures for {', '.join(absent)}, "
+                "so no normalised curve over all the games"
+            )
     return matches, problems
 
 

@@ -48,13 +48,8 @@ def style_of(experiment: int) -> Style:
 
 
 def published_style(agent: int) -> Style:
-    return {
-        "color": "black",
-        "marker": _MARKERS[agent % len(_MARKERS)],
-        "linewidth": 0.5,
-        "markevery": 1,
-        "zorder": 1.9,
-    }
+    grey = str(0.15 * (agent % 5))
+    return style_of(agent) | {"color": grey, "linewidth": 0.5, "markevery": 1, "zorder": 1.9}
 
 
 def inches(text: str) -> float:
@@ -94,7 +89,7 @@ def _add_legend(sheet: Figure, entries: Sequence[tuple[str, Style]]) -> None:
     width, beside = sheet.get_figwidth() - 0.15, 0.42  # a column's room for the line and the gap
     names = [wrapped(name, width - beside) for name, _ in entries]
     columns = max(1, min(len(names), int(width / (max(map(inches, names)) + beside))))
-    handles = [Line2D([], [], **style | {"markevery": None}) for _, style in entries]
+    handles = [Line2D([], [], **{key: style[key] for key in style.keys() - {"markevery"}}) for _, style in entries]
     legend = sheet.legend(
         handles,
         ["name"] * len(names),
@@ -106,7 +101,11 @@ def _add_legend(sheet: Figure, entries: Sequence[tuple[str, Style]]) -> None:
     )
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)  # a name that began with an underscore would have been dropped
-    sheet.set_figheight(sheet.get_figheight() + legend.get_window_extent().height / sheet.dpi + 0.1)
+    below = sheet.get_figheight()
+    sheet.set_figheight(below + legend.get_window_extent().height / sheet.dpi + 0.1)
+    for text in sheet.texts:
+        if text.get_rotation():  # the label of y belongs beside the panels
+            text.set_y(below / 2 / sheet.get_figheight())
 
 
 def save(sheet: Figure, path: Path) -> None:
@@ -119,7 +118,8 @@ def draw(axes: Axes, lines: Sequence[Line], in_steps: bool, ticks: int) -> None:
     for number, (curve, style) in enumerate(lines):
         if points := len(curve.x):
             every = max(1, points // 3)  # staggered, so that the markers of close curves do not hide each other
-            axes.plot(curve.x, curve.y, **{"markevery": (number * every // len(lines), every)} | style)
+            marks: Style = {"markevery": (number * every // len(lines), every), "markersize": 2 if ticks < 4 else 3}
+            axes.plot(curve.x, curve.y, **marks | style)
             if curve.band is not None and points > 1:
                 axes.fill_between(curve.x, *curve.band, color=style["color"], alpha=0.15, linewidth=0)
             elif curve.band is not None:
@@ -130,7 +130,7 @@ def draw(axes: Axes, lines: Sequence[Line], in_steps: bool, ticks: int) -> None:
     if in_steps:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     low, high = axes.get_ylim()
-    if high - low >= 5000:
+    if high - low >= 2000 or 0 < max(-low, high) < 0.01:
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
 
 
@@ -145,7 +145,7 @@ def panels(sheet: Figure, lines: dict[str, list[Line]], x_label: str, y_label: s
     grid = sheet.add_gridspec(rows, columns)
     for place, (title, own) in zip(itertools.product(range(rows), range(columns)), lines.items(), strict=False):
         axes = sheet.add_subplot(grid[place])
-        axes.set_title(wrapped(title, panel - 0.05), fontsize=_POINTS - (count > 16))
+        axes.set_title(wrapped(title.replace("_", " "), panel), fontsize=_POINTS - (count > 16))
         draw(axes, own, x_label == "Steps", ticks=max(2, min(6, int(panel * 2))))
         if x_label != "Normalised score":
             axes.set_xlim(left=0)

@@ -51,7 +51,7 @@ def parse(argv: Sequence[str] | None) -> tuple[list[Path], Path, Options]:
     args: argparse.Namespace = parser.parse(argv)
     require(args.last_steps is None or 1 <= args.last_steps < 1e18, "--last-steps must be 1 or more")
     require(3 <= args.width <= 20, f"--width is in inches, from 3 to 20, not {args.width}")
-    require(all(old and new.strip() for old, new in args.name), "--name cannot take an empty name")
+    require(all(old and new.strip() and new.isprintable() for old, new in args.name), "--name takes a line of text")
     require(len(dict(args.name)) == len(args.name), "--name is given twice for one experiment")
     require(all(args.metric), "--metric cannot take an empty tag")
     require(

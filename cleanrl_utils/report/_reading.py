@@ -21,7 +21,7 @@ MOST_POINTS = 100  # of a tag's curve
 
 
 def _columns(path: Path, kinds: _spreadsheet.Kinds) -> list[np.ndarray]:
-    """Arrow reads a file that is as the run wrote it, some twenty times as fast as the reader of all other forms."""
+    """Arrow reads a plain file quickly. Any other goes to the reader that knows spreadsheets, and names faults."""
     import pyarrow
     from pyarrow import csv
 
@@ -32,7 +32,7 @@ def _columns(path: Path, kinds: _spreadsheet.Kinds) -> list[np.ndarray]:
             csv.ReadOptions(use_threads=False),
             convert_options=csv.ConvertOptions(column_types=types, null_values=[]),
         )
-        if table.column_names in (list(kinds), [*kinds, "length"], [*kinds, "length", "level"]):
+        if all(table.column_names.count(name) == 1 for name in kinds):
             return [table[name].to_numpy() for name in kinds]
     rows = _spreadsheet.read(path, kinds)
     return [np.array([row[i] for row in rows], kind) for i, kind in enumerate(kinds.values())]
@@ -119,7 +119,7 @@ def read_held_out(run: Result, problems: list[str]) -> None:
 def require_logged(runs: list[Result], tags: Sequence[str]) -> None:
     for tag in tags:
         if not any(next(_events.newest_first(_layout.event_files(run.path), tag), None) for run in runs):
-            samples = {run.version.digest: run for run in runs}.values()
+            samples = {run.version.digest: run for run in runs if _layout.event_files(run.path)}.values()
             known = sorted(_events.tags([path for run in samples for path in _layout.event_files(run.path)]))
             close = difflib.get_close_matches(tag, known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"they logged {', '.join(known) or 'nothing'}"

@@ -64,9 +64,8 @@ class Sections:
             figures.aggregates(rows, self._names, self._out / "aggregates", self._options.width)
             scales = "; ".join(suite.scale for suite in self._suites if suite.scale)
             self.markdown.append("## Aggregates")
-            self._table(
-                f"Of the {self._score} scores: {scales}. In brackets, {_INTERVAL}.", *tables._aggregate_cells(rows)
-            )
+            caption = f"Aggregates of the {self._score} scores: {scales}. In brackets, {_INTERVAL}."
+            self._table(caption, *tables._aggregate_cells(rows))
             self.markdown.append("![Aggregates](aggregates.png)")
 
     def normalized_curves(self) -> None:

@@ -116,7 +116,7 @@ def _intervals(
         label.count("\n") > 1 or set(label.split()) != set(name.split())
         for label, name in zip(labels, shown, strict=True)
     ):
-        labels = [str(number) for number, _ in enumerate(shown, 1)]
+        labels = [str(names.index(name) + 1) for name in shown]
         legend = [(f"{label}: {name}", style) for label, name, style in zip(labels, shown, styles, strict=True)]
     estimates = {
         title: [(row["value"], row["low"], row["high"]) for row in rows.values()] for title, rows in values.items()

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cleanrl_utils.benchmark import _folder
 from cleanrl_utils.errors import require
 from cleanrl_utils.report import _grouping, _reading, _versions
 from cleanrl_utils.report._options import Options
 from cleanrl_utils.report._runs import PROTOCOL_FLAGS, Experiment, Result
-from cleanrl_utils.storage import _layout, _records
+from cleanrl_utils.storage import _layout, _records, _sweeps
 
 __all__ = ["PROTOCOL_FLAGS", "Experiment", "Result", "load"]
 
@@ -56,7 +55,7 @@ def _load(
 
 def _find(folders: list[Path], with_unfinished: bool) -> tuple[list[Result], list[str]]:
     """The runs, as yet without their episodes."""
-    places, faults = _folder.survey(folders)
+    places, faults = _sweeps.survey(folders)
     runs, problems, versions = [], [f"Unreadable: {fault}" for fault in faults], _versions.Reader()
     for place in places:
         folder = place.path
@@ -75,7 +74,7 @@ def _find(folders: list[Path], with_unfinished: bool) -> tuple[list[Result], lis
     return runs, problems
 
 
-def _run(place: _folder.Place, summary: dict[str, float] | None, versions: _versions.Reader) -> Result:
+def _run(place: _sweeps.Place, summary: dict[str, float] | None, versions: _versions.Reader) -> Result:
     saved, none = _records.read_config(place.path), np.zeros(0)
     flags = saved["args"]
     require(

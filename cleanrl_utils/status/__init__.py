@@ -4,10 +4,9 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from cleanrl_utils import cli
-from cleanrl_utils.benchmark import _folder
 from cleanrl_utils.status import _progress, _states
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.storage import _layout, _sweeps
+from cleanrl_utils.system import _commands
 
 _HEADER = ["run", "state", "step", "of", "return", "steps/s", "left", ""]
 
@@ -17,7 +16,7 @@ def _duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
 
 
-def _cells(place: _folder.Place, judge: _states.Judge) -> list[str]:
+def _cells(place: _sweeps.Place, judge: _states.Judge) -> list[str]:
     state, note, numbers = "failed", "", ["-"] * 5
     try:
         state, note = judge.state(place)
@@ -37,9 +36,9 @@ def _cells(place: _folder.Place, judge: _states.Judge) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.Parser(prog="python -m cleanrl_utils.status", description=__doc__)
-    parser.add_argument("folders", nargs="+", type=cli._path, help="run folders, or folders that hold them")
-    places, faults = _folder.survey(parser.parse(argv).folders)
+    parser = _commands.Parser(prog="python -m cleanrl_utils.status", description=__doc__)
+    parser.add_argument("folders", nargs="+", type=_commands.path, help="run folders, or folders that hold them")
+    places, faults = _sweeps.survey(parser.parse(argv).folders)
     for fault in faults:
         print(f"warning: {fault}", file=sys.stderr)
     judge = _states.Judge()

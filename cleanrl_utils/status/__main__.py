@@ -1,5 +1,5 @@
-from cleanrl_utils import cli
 from cleanrl_utils.status import main
+from cleanrl_utils.system import _commands
 
 if __name__ == "__main__":
-    cli.run(main)
+    _commands.run(main)

@@ -35,7 +35,7 @@ def read(folder: Path) -> Progress:
 
     logged = _events.newest_first(_layout.event_files(folder), "charts/SPS", _LAST_BYTES)
     speeds = [(step, speed) for step, speed in itertools.islice(logged, _RECENT_SPEEDS) if speed > 0]
-    step = max((point[0] for point in (*speeds, *episodes)), default=0)
+    step = max([0, *(step for step, _ in speeds), *(episode[0] for episode in episodes)])
     if speeds:
         return Progress(step, total, recent, statistics.harmonic_mean(speed for _, speed in speeds))
     return Progress(step, total, recent, step / episodes[-1][3] if episodes and episodes[-1][3] > 0 else None)

@@ -30,7 +30,7 @@ def latest(path: Path, count: int) -> list[Episode]:
         header = file.readline()
         file.seek(max(0, path.stat().st_size - 80 * count, len(header) - 1))
         end = file.read()
-    rows = end[end.find(b"\n") + 1 : end.rfind(b"\n") + 1]
+    rows = end.partition(b"\n")[2]
     if header == HEADER.encode() and re.fullmatch(_ROWS, rows):
         cells = (row.split(b",") for row in rows.splitlines())
         with contextlib.suppress(ValueError):

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-PREAMBLE = r"% For \input in a document that has \usepackage{booktabs,tabularx}."
+PREAMBLE = r"% Each report writes this anew. For \input in a document that has \usepackage{booktabs,tabularx}."
 _GAP = 4 / 72  # inches between columns
 _COMMANDS = {
     "\\": r"\textbackslash{}",
@@ -18,7 +18,6 @@ _COMMANDS = {
     '"': r"\texttt{\char34}",
     "[": "{[}",  # these two would be taken for arguments of the line break before them
     "*": "{*}",
-    "-": "-{}",  # two would make a dash
     "±": r"$\pm$",
     "≤": r"$\leq$",
     "≥": r"$\geq$",
@@ -33,7 +32,8 @@ _COMMANDS |= {letter: _COMMANDS[letter.lower()].title() for letter in "ΓΔΘΛ�
 
 def escape(value: object) -> str:
     text = unicodedata.normalize("NFC", " ".join(str(value).split()))
-    return "".join(_COMMANDS.get(sign, sign) for sign in text if sign.isprintable())
+    text = "".join(_COMMANDS.get(sign, sign) for sign in text if sign.isprintable())
+    return re.sub("-(?=-)", "-{}", text)  # two would make a dash
 
 
 def beyond_pdflatex(text: str) -> str:
@@ -42,13 +42,17 @@ def beyond_pdflatex(text: str) -> str:
 
 
 def _name(text: str) -> str:
-    """With places to break a line, since names such as learning_rate=0.001 have no spaces."""
-    pieces = re.findall(r"\s+|[^\s_=/]{1,10}[_=/]?|[_=/]", text)
-    return r"\allowbreak{}".join(escape(piece) or " " for piece in pieces).replace(r"\allowbreak{} \allowbreak{}", " ")
+    """With places to break its long words, since a name such as learning_rate=0.001 has no spaces."""
+
+    def pieces(word: str) -> list[str]:
+        return re.findall(r"[^_=/]{1,12}(?:[_=/]|$)|[^_=/]{8}|[_=/]", word) if len(word) > 13 else [word]
+
+    words = unicodedata.normalize("NFC", text).split()
+    return " ".join(r"\allowbreak{}".join(map(escape, pieces(word))) for word in words)
 
 
 def _number(text: str, stacked: bool) -> str:
-    text = escape(text).replace("-{}", "$-$")
+    text = escape(text).replace("-", "$-$")
     return text.replace(" (", r"\par(") if stacked else text
 
 
@@ -73,7 +77,8 @@ def tables(caption: str, header: Sequence[str], rows: Sequence[Sequence[str]], w
         return found
 
     stacked = len(parts(True)) < len(parts(False))  # what is in brackets goes under its number
-    most_rows, found = 20 if stacked else 40, []
+    most_rows = 20 if stacked else 40
+    found: list[str] = []
     for part in parts(stacked):
         for first in range(0, len(rows), most_rows):
             head = [_name(header[0]), *(_name(header[number]) for number, _ in part)]
@@ -97,7 +102,7 @@ def _table(caption: str, widths: list[float], head: list[str], body: list[list[s
     return "\n".join(
         [
             r"\begin{table}[htbp]",
-            rf"\caption{{{escape(caption)}}}",
+            rf"\caption{{{escape(caption)}}}\smallskip",
             r"\centering\footnotesize\setlength{\tabcolsep}{2pt}",
             rf"\begin{{tabularx}}{{\linewidth}}{{@{{}}{''.join(columns)}@{{}}}}",
             *(r"\toprule", first, r"\midrule", *rest, r"\bottomrule"),
