@@ -33,7 +33,7 @@ def can_check(code: _code.Code) -> bool:
 
 
 def require_runnable(jobs: Sequence[Job], code: _code.Code, ranks: int, is_here: bool) -> None:
-    """`is_here` says whether the runs will have this machine's memory."""
+    """`is_here` says whether the runs will have this machine's memory and GPUs."""
     launcher = jobs[0].command[: code.start]
     python = next((launcher[: i + 1] for i, word in enumerate(launcher) if _code.is_python(word)), [sys.executable])
     variables = dict(RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)) if ranks > 1 else {}
@@ -64,9 +64,10 @@ def _in_child() -> None:
     copy, script = map(Path, request["path"])
 
     def check_all(args_class: type, train: Callable[..., object]) -> None:
-        check = getattr(train, "__globals__", {}).get("check", lambda args: None)
+        names = getattr(train, "__globals__", {})
+        steps = [names.get("check"), request["is_here"] and names.get("Accelerator")]  # as `train` begins
         try:
-            _check_runs(request["runs"], args_class, check)
+            _check_runs(request["runs"], args_class, *filter(None, steps))
         except UsageError as error:
             sys.exit(f"\0{error}")  # the mark tells it from whatever else the script has printed
         sys.exit(0)
@@ -81,7 +82,7 @@ def _in_child() -> None:
     runpy.run_path(str(copy), run_name="__main__")
 
 
-def _check_runs(runs: list[dict[str, Any]], args_class: type, check: Callable[[Any], object]) -> None:
+def _check_runs(runs: list[dict[str, Any]], args_class: type, *steps: Callable[[Any], object]) -> None:
     """Parsing is slow, so it is done once for each command and each game. The sweep's flags are the last six words."""
     parsed: dict[tuple[str, ...], Any] = {}
     owners: dict[str, str] = {}
@@ -92,8 +93,8 @@ def _check_runs(runs: list[dict[str, Any]], args_class: type, check: Callable[[A
             if tuple(words) not in parsed or env_id not in games:
                 parsed[tuple(words)] = cli.parse(args_class, list(run["words"]))
             args = dataclasses.replace(parsed[tuple(words)], env_id=env_id, seed=int(seed), run_dir=run_dir)
-            if (*words, env_id) not in checked:
-                check(args)
+            for step in () if (*words, env_id) in checked else steps:
+                step(args)
             checked.add((*words, env_id))
             games.add(env_id)
             _require_fit_folder(args)
