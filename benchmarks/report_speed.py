@@ -98,7 +98,8 @@ def main() -> None:
         rows += [["report --baselines --metric charts/SPS", *cost(*report, "--baselines", "--metric", "charts/SPS")]]
         for path in folder.glob(f"runs/*/{_layout.SUMMARY}"):
             path.unlink()
-        rows += [["status, with no run finished", *cost("cleanrl_utils.status", folder / "runs")]]
+        seconds, _ = cost("cleanrl_utils.status", folder / "runs")  # a child's peak is never below this process's
+        rows += [["status, with no run finished", seconds, ""]]
     print(markdown.table([f"320 runs of {episodes:,} episodes", "CPU time", "Peak memory"], rows))
 
 

@@ -3,16 +3,18 @@
 import os
 import re
 import signal
+import tarfile
 import threading
 import time
 from pathlib import Path
 
 import pytest
-from helpers import contents, python
+from helpers import contents, python, summary
 from studies import EVENTS, write_run
 
 from cleanrl_utils import benchmark, status
 from cleanrl_utils.errors import RunError, UsageError
+from cleanrl_utils.report import study
 from cleanrl_utils.storage import _sweep_logs
 from cleanrl_utils.system import files
 
@@ -140,6 +142,15 @@ def test_a_damaged_run_is_named_and_the_rest_are_shown(capsys):
     write_run("good"), write_run("bad").joinpath("config.json").write_text("{")
     found = states(capsys)
     assert "runs/bad/config.json is damaged" in found["bad"][-1] and found["good"][:2] == ["finished", "1,000"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_runs_have_a_status_and_a_score(version, capsys):
+    with tarfile.open(Path(__file__).with_name(f"runs_v{version}.tar.xz")) as archive:
+        archive.extractall("runs", filter="data")
+    assert states(capsys)["dqn"][:3] == ["finished", "160", "160"]
+    (dqn, ppo), problems = study.load([Path("runs")])
+    assert not problems and dqn.runs[0].protocol["noop_max"] == 30 and ppo.runs[0].summary == summary("runs/ppo")
 
 
 def test_it_imports_no_large_library():

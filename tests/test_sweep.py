@@ -112,7 +112,7 @@ def test_the_runs_of_a_killed_sweep_are_named_as_running_and_waited_for():
         wait_until(Path("started").exists, first)
         first.kill()
         second = start(*sweep)
-        said = second.stdout.readline() + second.stdout.readline()
+        said = next(line for line in second.stdout if "Pong__seed1" in line)
     finally:
         Path("go").touch()
     assert "Pong__seed1 is still running" in said and "FAILED" not in finish(second)

@@ -137,7 +137,7 @@ def aggregates(rows: list[dict[str, Any]], names: list[str], path: Path, width: 
 
 
 def _improvement(rows: list[dict[str, Any]], names: list[str], path: Path, width: float) -> None:
-    """`rows` compare each experiment with the first of its suite."""
-    rivals = " or ".join(dict.fromkeys(row["over"] for row in rows))
-    values = {"": {row["experiment"]: row for row in rows}}
-    _intervals(values, names, path, width, f"Probability of improvement over {rivals}", mark=True)
+    """`rows` compare each experiment with the first that has played its games."""
+    rivals, values = {row["over"] for row in rows}, {"": {row["experiment"]: row for row in rows}}
+    rival = rows[0]["over"] if len(rivals) == 1 else "the first experiment on the same games"
+    _intervals(values, names, path, width, f"Probability of improvement over {rival}", mark=True)

@@ -51,4 +51,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         cells = (format(cell, f"{side}{width}") for cell, side, width in zip(row, "<<>>>>><", widths, strict=True))
         print("  ".join(cells).rstrip())
     counts = Counter(row[1] for row in rows)
-    print(f"{len(rows)} runs: {', '.join(f'{counts[state]} {state}' for state in _states.STATES if counts[state])}.")
+    print(", ".join(f"{counts[state]} {state}" for state in _states.STATES if counts[state]))
