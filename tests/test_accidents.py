@@ -73,7 +73,7 @@ def test_a_stop_that_also_ends_the_reader_has_its_own_exit_code(connect, number)
         (lambda: [os.remove(f"run/{name}") for name in ("summary.json", "checkpoint/state.pt")], "state.pt is missing"),
         (lambda: Path("run/summary.json").write_text(""), "summary.json"),
         (lambda: os.remove("run/episodes.csv"), "episodes.csv is missing"),
-        (lambda: Path("run/episodes.csv").write_text("global_step;return;length;wall_time\n"), "with commas"),
+        (lambda: Path("run/episodes.csv").write_text("global_step,length,wall_time\n"), "no column return"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named_and_nothing_changes(damage, cause):

@@ -99,6 +99,19 @@ def test_the_network_is_the_plain_one(channel_norm):
     torch.testing.assert_close(ours(x), top(hidden), atol=1e-4, rtol=1e-4)
 
 
+def test_frame_differences_and_a_small_head():
+    ours = network("pqn", model_scale=0.5, frame_differences=True, head_gain=0.05)
+    obs, seen = torch.zeros(1, 4, 84, 84), []
+    obs[0] += torch.tensor([51.0, 102, 204, 153]).view(4, 1, 1)
+    obs[0, 3, :42] = 51
+    before = obs.clone()
+    ours.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, :, ::42, 0]))
+    ours(obs)
+    torch.testing.assert_close(seen[0], torch.tensor([[0, -0.4], [0.2, -0.2], [0.6, 0.2], [-0.2, 0.2]]))
+    assert torch.equal(obs, before) and ours.network[10].weight.shape == (256, 32 * 49)
+    torch.testing.assert_close(ours.network[13].weight.norm(dim=1), torch.full((4,), 0.05))
+
+
 def test_the_loss_is_the_mean_squared_error_of_the_actions_taken():
     batch = pqn_atari.Batch(torch.tensor([[1.0, 2], [3, 4]]), torch.tensor([1, 0]), torch.tensor([4.0, 2]))
     assert pqn_atari.td_loss(lambda obs: obs, batch) == {"loss": (4 + 1) / 2, "q_values": 2.5}

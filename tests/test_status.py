@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import contents, python, summary
+from helpers import contents, python, stop_at, summary, train
 from studies import EVENTS, write_run
 
 from cleanrl_utils import benchmark, status
-from cleanrl_utils.errors import RunError, UsageError
+from cleanrl_utils.errors import RunError, Stopped, UsageError
 from cleanrl_utils.report import study
 from cleanrl_utils.storage import _sweep_logs
 from cleanrl_utils.system import files
@@ -123,6 +123,17 @@ def test_a_dead_sweep_has_no_queue_and_a_run_resumed_by_hand_no_log(capsys):
 def test_a_run_outside_a_sweep_is_judged_by_its_own_note(noted, state, note, capsys):
     unfinished("a").joinpath(".lock").write_text(noted)
     assert (row := states(capsys)["a"])[0] == state and note in row[-1]
+
+
+def test_a_real_run_notes_how_it_ended(monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        stop_at(36, patch)
+        train("ppo", "runs/stopped")
+    with pytest.raises(RunError):
+        train("ppo", "runs/diverged", learning_rate=1e30)
+    found = states(capsys)
+    assert found["stopped"][0] == "stopped" and len(found["stopped"]) == 6
+    assert found["diverged"][0] == "failed" and "nan" in found["diverged"][-1]
 
 
 def test_slurm_is_asked_about_its_jobs(monkeypatch, capsys):

@@ -13,7 +13,6 @@ from cleanrl_utils.report._runs import Result, Series
 from cleanrl_utils.storage import _episodes, _layout
 from cleanrl_utils.system import _events, _spreadsheet
 
-_EVALUATIONS = "evaluations.csv"
 _EVALUATION_KINDS = {"global_step": int, "split": str, "return": float}
 _HELD_OUT_TAG = "eval/test_levels_return"
 _GROUPS = 2000  # a multiple of the curves' bins, so that no group lies in two
@@ -103,9 +102,9 @@ def read_held_out(run: Result, problems: list[str]) -> None:
     if not run.flags.get("num_levels") and run.evaluation_score(held_out=True) is None:
         return
     points = dict(zip(*_logged(run, _HELD_OUT_TAG), strict=True))
-    if (run.path / _EVALUATIONS).exists():
+    if (run.path / _layout.EVALUATIONS).exists():
         try:
-            steps, splits, returns = _columns(run.path / _EVALUATIONS, _EVALUATION_KINDS)
+            steps, splits, returns = _columns(run.path / _layout.EVALUATIONS, _EVALUATION_KINDS)
             test = splits == "test"
             points |= dict(zip(*_means(steps[test], returns[test], steps[test]), strict=True))
         except UsageError as error:

@@ -99,6 +99,10 @@ class Run(RunMethods):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._failed = error is not None
+        if error is None or isinstance(error, Stopped | KeyboardInterrupt):
+            self._folder._note_state("stopped")
+        else:
+            self._folder._note_state(f"failed: {_console.first_line(error)}")
         try:
             with self._cleanup, self._games:
                 if error is None and self._is_training and self._script:

@@ -91,7 +91,11 @@ class RunFolder:
         is_new = not path.exists()
         self._lock = path.open("a")
         try:
-            files._lock(self._lock)
+            try:
+                files._lock(self._lock)
+            except BlockingIOError:  # `status` holds it for an instant when it looks
+                time.sleep(0.1)
+                files._lock(self._lock)
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 raise UsageError(f"--run-dir: another process is using {self.path}; stop it, or wait for it") from None
@@ -197,6 +201,7 @@ class RunFolder:
         self._written |= {"checkpoint": self.state is not None, "events": [*self.event_sizes, self.new_events]}
         self._config = new_config
         self._write_config()
+        self._note_state("running")
 
         episodes = self.path / EPISODES
         if episodes.exists() and not _episodes.is_as_written(episodes):
@@ -208,6 +213,13 @@ class RunFolder:
             if copy.exists() and copy.read_bytes() != source:
                 self._keep(copy, copy.with_name(f"{copy.stem}.before-step-{step}.py"))
             _write(copy, source)
+
+    def _note_state(self, state: str) -> None:
+        """For `status`, which reads the lock file once no process holds it. A start that was refused notes nothing."""
+        if self._lock and self.new_events:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._lock.fileno(), 0)
+                os.write(self._lock.fileno(), state.encode(errors="replace"))
 
     def _write_config(self) -> None:
         files.write_json(self.path / CONFIG, self._config | {"written": self._written})
