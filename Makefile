@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+SEED ?= 1
 
-.PHONY: install demo test benchmark gpu-check
+.PHONY: install pong demo test benchmark gpu-check
 
 install: $(READY)
 
@@ -10,6 +11,13 @@ $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# docs/results.md says how these flags were found. After Ctrl-C, the same command continues.
+pong: $(READY)
+	$(BIN)/python pqn_atari.py --env-id PongNoFrameskip-v4 --seed $(SEED) --run-dir runs/pong-$(SEED) --save-model \
+		--total-timesteps 8e5 --num-envs 32 --num-steps 16 --update-epochs 2 --learning-rate 4e-4 --gamma 0.98 \
+		--q-lambda 0.8 --model-scale 0.5 --frame-differences --head-gain 0.05 --eval-epsilon 0.01
+	$(BIN)/python -m cleanrl_utils.enjoy --run-dir runs/pong-$(SEED) --eval-episodes 1 --inspect
 
 demo: $(READY)
 	$(BIN)/python dqn_atari.py --exp-name demo --total-timesteps 10000 --learning-starts 4000 --buffer-size 10000 \

@@ -7,12 +7,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from helpers import SCRIPTS, environment
 from studies import write_run
 
 from cleanrl_utils import benchmark
 from cleanrl_utils.benchmark import _check, _code, slurm
 from cleanrl_utils.errors import RunError, UsageError
+from cleanrl_utils.storage import models
 
 # Leaves what a run does, with the version of the module beside it as its result.
 TOY = """
@@ -63,6 +65,11 @@ def test_values_stay_text_and_only_two_names_are_filled_in():
     assert jobs[0].command[2:8] == ["--seed", "1", "--note", "a{seed} 1{other} {{}}", "--m", "../1"]
     assert jobs[2].command[6] == "--m=-1" and len({job.run_dir for job in jobs}) == 3
     assert {job.run_dir.resolve().parents[1] for job in jobs} == {Path("runs").resolve()}
+
+
+def test_another_sweep_s_folders_can_be_named():
+    (job,) = plan("--env-ids", "ALE/Pong-v5", command="python x.py --load-model runs/{env_id}__seed{seed} --n {env_id}")
+    assert job.command[3] == str(job.run_dir) and job.command[5] == "ALE/Pong-v5"
 
 
 def test_an_edit_while_a_sweep_runs_changes_none_of_its_runs(toy, monkeypatch, capsys):
@@ -129,16 +136,26 @@ def test_a_script_that_cannot_start_is_refused():
         (["--grid", "distribution-mode=easy,memory"], "distribution-mode=memory/bigfish__seed1"),
         (["--grid", "gamma=0.9,9e-1"], "the same flags as gamma=0.9/maze__seed1"),
         (["--grid", "load-model={env_id}.model"], "there is no bigfish.model"),
+        (["--grid", "load-model=maze.model"], "trained on another game, maze"),
+        (["--grid", "load-model=."], "not a finished run"),
         ([], r"bigfish__seed1 holds a run with other flags: --gamma 0.999 \(saved: 0.5\)"),
     ],
 )
 def test_every_run_s_flags_are_checked(flags, cause):
-    Path("maze.model").touch()
+    models.save(Path("maze.model"), torch.nn.Linear(1, 1), "ppo", {"env_id": "maze"})
     write_run("bigfish__seed1", env_id="bigfish", gamma=0.5, num_envs=2)
     jobs = plan("--env-ids", "maze", "bigfish", *flags, command="python x.py --num-envs 2")
     runs = [{"name": job.name, "words": job.command[2:]} for job in jobs]
     with pytest.raises(UsageError, match=cause):
         _check._check_runs(runs, SCRIPTS["ppo"].Args, SCRIPTS["ppo"].check)
+
+
+def test_another_script_s_folder_is_refused():
+    write_run("maze__seed1", env_id="maze", code=("x.py", "a = 1"))
+    Path("y.py").write_text("a = 2")
+    runs = [{"name": job.name, "words": job.command[2:]} for job in plan("--env-ids", "maze")]
+    with pytest.raises(UsageError, match=r"trained by x\.py"):
+        _check._check_runs(runs, SCRIPTS["ppo"].Args, script=Path("y.py"))
 
 
 def test_a_large_grid_goes_to_slurm_in_arrays_that_it_accepts(monkeypatch):

@@ -9,7 +9,7 @@ from copies import edited
 from helpers import network, train, video_frames
 
 from cleanrl_utils import enjoy
-from cleanrl_utils.enjoy import _slide
+from cleanrl_utils.enjoy import _inspector, _slide
 from cleanrl_utils.envs import _suites, procgen
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.storage import models
@@ -69,6 +69,19 @@ def test_procgen_s_actions_have_the_right_names(name, axis, sign):
     change = (moved[..., 1] - moved[..., 2]) - (still[..., 1] - still[..., 2])  # the fish is green
     shift = np.argwhere(change > 30).mean(0) - np.argwhere(change < -30).mean(0)
     assert sign * shift[axis] > 2 * abs(shift[1 - axis])
+
+
+def test_the_input_is_shown_as_the_convolutions_get_it(drawn, monkeypatch):
+    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(max_steps=1))
+    flags = {"frame_differences": True, "model_scale": 0.25}
+    models.save(Path("model"), network("pqn", **flags), "pqn", {"env_id": "Breakout", **flags})
+    enjoy.enjoy(enjoy.Args(model_path="model", inspect=True, eval_episodes=1, cuda=False))
+    tiles = drawn[0][0].tiles
+    assert (tiles["Channel 1 of 4"] == 127).all() and tiles["Channel 4 of 4"].max() == 255  # nothing has moved yet
+
+    obs = np.random.default_rng(0).integers(256, size=(64, 64, 6), dtype=np.uint8)
+    assert np.array_equal(_inspector._tiles(obs, obs.transpose(2, 0, 1) / 255)["Channel 6 of 6"], obs[..., 5])
+    assert np.array_equal(_inspector._tiles(obs[..., :3], None)["Frame"], obs[..., :3])
 
 
 def test_a_network_with_no_number_for_each_action_is_refused():

@@ -126,10 +126,18 @@ def test_each_epoch_takes_every_game_once_whole_and_in_order(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("term", "is_split"), [("0", True), ("values.std()", False), ("(values - values.mean()).square().mean()", False)]
+    ("term", "is_split"),
+    [
+        ("0", True),
+        ("(v[:, 1:] - v[:, :-1]).square().mean()", True),
+        ("values.std()", False),
+        ("sum((v[:, t] - v[:, t - 1]).square().sum() for t in range(1, v.shape[1]))", False),
+        ("sum(F.cross_entropy(v[:, t, None] * v[:, 0], torch.arange(len(v))) for t in range(20, v.shape[1]))", False),
+    ],
 )
 def test_a_cpu_s_pieces_of_whole_games_give_the_minibatch_s_gradient(term, is_split, capsys):
     edits = [("args.ent_coef * entropy,", f"args.ent_coef * entropy + {term},"), ("size=256,", "size=40,")]
+    edits += [("    ratio = log_ratio.exp()\n", "...    v = values.unflatten(0, (len(memory), -1))\n")]
     plain = [("accelerator.in_pieces(accelerator.forward(ppo_loss), size=40, steps=args.num_steps)", "ppo_loss")]
     plain += [("PiecewiseSequential(*layers)", "nn.Sequential(*layers)")]
     gradients = []

@@ -1,5 +1,6 @@
 """Which runs a report takes for one experiment, and what it calls them."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -78,7 +79,48 @@ def test_each_seed_may_fine_tune_its_own_model():
 def test_models_that_differ_only_in_a_number_are_two_origins():
     for origin, seed in ((1, 1), (1, 2), (2, 1), (2, 2)):
         write_run(f"{origin}{seed}", seed=seed, load_model=f"v{origin}/seed{seed}")
-    assert pools()[0] == {f"ppo_procgen load_model=v{n}/seed*": [f"{n}1", f"{n}2"] for n in (1, 2)}
+    assert pools()[0] == {f"ppo_procgen load_model=v{n}/seedN": [f"{n}1", f"{n}2"] for n in (1, 2)}
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ("base/starpilot__seed{seed}", "base/bigfish__seed{seed}"),
+        ("base/{game}__seed1/snapshots/256.m", "base/{game}__seed1/snapshots/512.m"),
+    ],
+)
+def test_two_studies_of_fine_tuning_are_two_experiments(paths):
+    for i, path in enumerate(paths):
+        for game, seed in itertools.product(("starpilot", "bigfish"), (1, 2, 3)):
+            write_run(f"{i}/{game}{seed}", env_id=game, seed=seed, load_model=path.format(game=game, seed=seed))
+    found, problems = pools()
+    assert [[run[0] for run in runs] for runs in found.values()] == [["0"] * 6, ["1"] * 6] and not problems
+
+
+def test_fine_tuned_runs_get_no_baseline_and_unequal_pretraining_a_warning(monkeypatch, capsys):
+    for seed in (1, 2):
+        write_run(str(seed), seed=seed, total_timesteps=10**6, load_model=f"base/snapshots/{seed}00.cleanrl_model")
+    drawn(monkeypatch, "--baselines")
+    said = capsys.readouterr()
+    assert "different starting models" in said.err and "No baseline: ppo_procgen began with --load-model" in said.out
+    assert not Path("reports/baselines.csv").exists()
+
+
+def test_the_latex_says_what_is_not_comparable_and_lost_episodes_are_named(monkeypatch, capsys):
+    write_run("a", exp_name="a"), write_run("b", exp_name="b", distribution_mode="hard")
+    Path("runs/a/summary.json").write_text('{"global_step": 1000, "wall_time": 1, "logged_episodes": 5}')
+    drawn(monkeypatch)
+    assert "Not comparable: the Procgen experiments differ in distribution" in Path("reports/tables.tex").read_text()
+    assert "has 4 episodes where the run logged 5" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["report.md", "baselines.csv", "improvement.pdf"])
+def test_a_user_s_file_in_the_way_is_left_alone(name, monkeypatch):
+    write_run("a"), Path("reports").mkdir()
+    Path("reports", name).write_text("# Report\n\nMine.")
+    with pytest.raises(UsageError, match=f"{name} is not a report's"):
+        drawn(monkeypatch)
+    assert [path.read_text() for path in Path("reports").iterdir()] == ["# Report\n\nMine."]
 
 
 def test_evaluations_with_another_epsilon_are_not_pooled(monkeypatch):

@@ -160,9 +160,15 @@ def test_enjoy_repeats_any_evaluation_of_the_run_on_both_sets_of_levels(capsys):
 def test_a_snapshot_is_played_by_the_script_as_it_was_then():
     flags = dict(network="cnn_small", save_every=32, eval_every=32, eval_episodes=3)
     edited("ppo").run(**flags, total_timesteps=32)
-    edited("ppo", ("return (log_probs + noise).argmax(1)", "return 0 * games + 9")).run(**flags, total_timesteps=64)
+    edited("ppo", ("return (log_probs + noise).argmax(1)", "return 0 * games + 9")).run(
+        **flags | {"eval_episodes": 2}, total_timesteps=64
+    )
     lengths = [int(row["length"]) for row in evaluations()]
-    assert play("--run-dir run --snapshot 32").lengths == lengths[:3] != lengths[3:]
+    assert play("--run-dir run --snapshot 32").lengths == lengths[:3] and lengths[:2] != lengths[3:]
+    shutil.copy("run/snapshots/32.cleanrl_model", "run/keep")
+    assert play("--model-path run/keep").lengths == lengths[:3]
+    assert same(dict(torch.load("run/earlier/best-until-step-64.cleanrl_model")), snapshot(32))
+    assert same(snapshot("best"), snapshot(64))
     assert play("--run-dir run --snapshot 64").lengths == lengths[3:]
 
 
@@ -199,6 +205,17 @@ def test_transfer_loads_what_fits_and_lists_the_rest(source, target, flags, left
     expected = {name: (fresh if name in left else given)[name] for name in fresh}
     torch.testing.assert_close(dict(tuned), expected, atol=1e-20, rtol=0)
     assert f"Left as initialised: {', '.join(left)}\n" in capsys.readouterr().out
+
+
+def test_weights_of_the_same_shapes_from_another_network_are_noticed(toy_games, capsys):
+    flags = dict(total_timesteps=16, model_scale=0.25, save_model=True)
+    train("pqn", "source", **flags, frame_differences=True)
+    with pytest.raises(UsageError, match=r"another network, made with --frame-differences\.\n--transfer"):
+        train("pqn", **flags, load_model="source")
+    copy = edited("pqn", (".div_(255)", ""))
+    copy.make_envs = cue_games("pqn")
+    copy.run(**flags, load_model="source", frame_differences=True)
+    assert "warning: that model was trained with other code" in capsys.readouterr().out
 
 
 def test_a_transfer_of_nothing_is_refused():

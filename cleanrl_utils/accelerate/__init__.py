@@ -115,7 +115,13 @@ class Accelerator(AcceleratorMethods):
             return function
         threads = 1 if self.compiles else self.threads  # compiled code brings its own
         tolerance = 3e-2 if self.precision == "bf16" else 1e-4
-        return InPieces(function, max(1, size // max(1, steps)), threads, tolerance, of_sequences=steps > 0)
+        return InPieces(
+            function,
+            max(1, size // steps) if steps else max(size, PIECE_SIZE),
+            threads,
+            tolerance,
+            of_sequences=steps > 0,
+        )
 
     def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function of tensors in `--cuda-graphs`. Arrays among its arguments reach it in one upload."""

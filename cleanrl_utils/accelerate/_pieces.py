@@ -49,21 +49,16 @@ class InPieces:
         return self.__wrapped__(*args)
 
     def _probe(self, args: tuple[Any, ...], length: int) -> None:
-        if self.of_sequences or length < PROBE_SIZE:  # few and long: each row of the probe is one step of one of them
-            picks = torch.arange(2 * PROBE_SIZE)
-
-            def sample(x: Any, has_steps: bool) -> Any:
-                if not has_rows(x):
-                    return x
-                return x[picks % length, picks % x.shape[1], None] if has_steps else x[picks % length]
-
-            has_steps = [self.of_sequences and isinstance(arg, tuple) for arg in args]
-            args = tuple(
-                tree_map(functools.partial(sample, has_steps=h), a) for a, h in zip(args, has_steps, strict=True)
-            )
-        require_mean_over_samples(
-            self.__wrapped__, args, len(next(filter(has_rows, tree_leaves(args)))), self.tolerance
+        if not self.of_sequences:
+            return require_mean_over_samples(self.__wrapped__, args, length, self.tolerance)
+        require_mean_over_samples(self.__wrapped__, _excerpts(args, length), 2 * PROBE_SIZE, self.tolerance)
+        # A term that looks far along a sequence shows only at full length.
+        both, *each = (
+            torch.stack([value.detach().float() for value in self.__wrapped__(*rows(args, *span)).values()])
+            for span in ((0, 2), (0, 1), (1, 2))
         )
+        if not torch.allclose((each[0] + each[1]) / 2, both, self.tolerance, self.tolerance / 10, equal_nan=True):
+            raise Unfit("is not a mean over sequences that do not interact")
 
     def _in_pieces(self, args: tuple[Any, ...], length: int, size: int) -> Stats:
         is_probed = self._calls % PROBE_EVERY == 0
@@ -93,6 +88,18 @@ class InPieces:
         self._nodes = nodes
         values = _Summed.apply(totals, list(sums.values()), lambda: self.__wrapped__(*args), *sums)
         return dict(zip(totals, values, strict=True))
+
+
+def _excerpts(args: tuple[Any, ...], length: int) -> tuple[Any, ...]:
+    """Sequences are few and long, and the probe needs many rows: here each is a few steps of one of them."""
+    picks = torch.arange(2 * PROBE_SIZE)
+
+    def sample(x: Any, has_steps: bool) -> Any:
+        if has_rows(x) and has_steps:
+            return x[picks[:, None] % length, (picks[:, None] + torch.arange(min(4, x.shape[1]))) % x.shape[1]]
+        return x[picks % length] if has_rows(x) else x
+
+    return tuple(tree_map(functools.partial(sample, has_steps=isinstance(arg, tuple)), arg) for arg in args)
 
 
 def map_on_cores(function: Callable[[Any], Any], items: Iterable[Any], workers: int | None = None) -> Iterable[Any]:

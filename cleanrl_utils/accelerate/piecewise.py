@@ -36,7 +36,7 @@ class PiecewiseSequential(nn.Sequential):
 @torch.compiler.disable
 def _learning_pass(layers: PiecewiseSequential, input: Tensor) -> Tensor:
     parameters = [parameter for parameter in layers.parameters() if parameter.requires_grad]
-    if parameters and not layers._cause:
+    if parameters and not layers._cause and not torch._C._len_torch_dispatch_stack():  # a probe must see the layers
         try:
             if layers._calls % PROBE_EVERY == 0:
                 _require_separate_samples(layers, input)

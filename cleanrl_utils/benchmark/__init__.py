@@ -213,6 +213,8 @@ def _prepared(jobs: list[Job], args: argparse.Namespace) -> list[Job]:
             print(f"Checking the flags of {len(left)} runs.", flush=True)
             _check.require_runnable(left, code, _ranks(command, 1, 1), is_here=not args.slurm)
         code = _code.keep(code, args.out)
+    for job in set(jobs) - set(left):  # another command may have failed in its folder since
+        _sweep_logs.note_exit(job.log, None)
     write_manifest([dataclasses.replace(job, code=code) for job in jobs], args.out)
     return [dataclasses.replace(job, code=code) for job in left]
 

@@ -5,6 +5,7 @@ That takes one process of the script's own Python, in which `cli.main` parses an
 
 import ast
 import dataclasses
+import functools
 import json
 import os
 import runpy
@@ -19,7 +20,7 @@ from cleanrl_utils import checks, cli, config
 from cleanrl_utils.benchmark import _code
 from cleanrl_utils.benchmark.jobs import Job
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout, _records
+from cleanrl_utils.storage import _layout, _records, _weights, models
 
 _CHILD = "from cleanrl_utils.benchmark._check import _in_child; _in_child()"
 
@@ -67,7 +68,7 @@ def _in_child() -> None:
         names = getattr(train, "__globals__", {})
         steps = [names.get("check"), request["is_here"] and names.get("Accelerator")]  # as `train` begins
         try:
-            _check_runs(request["runs"], args_class, *filter(None, steps))
+            _check_runs(request["runs"], args_class, *filter(None, steps), script=copy)
         except UsageError as error:
             sys.exit(f"\0{error}")  # the mark tells it from whatever else the script has printed
         sys.exit(0)
@@ -82,7 +83,9 @@ def _in_child() -> None:
     runpy.run_path(str(copy), run_name="__main__")
 
 
-def _check_runs(runs: list[dict[str, Any]], args_class: type, *steps: Callable[[Any], object]) -> None:
+def _check_runs(
+    runs: list[dict[str, Any]], args_class: type, *steps: Callable[[Any], object], script: Path | None = None
+) -> None:
     """Parsing is slow, so it is done once for each command and each game. The sweep's flags are the last six words."""
     parsed: dict[tuple[str, ...], Any] = {}
     owners: dict[str, str] = {}
@@ -97,14 +100,14 @@ def _check_runs(runs: list[dict[str, Any]], args_class: type, *steps: Callable[[
                 step(args)
             checked.add((*words, env_id))
             games.add(env_id)
-            _require_fit_folder(args)
+            _require_fit_folder(args, script)
             twin = owners.setdefault(repr(dataclasses.replace(args, run_dir=None)), run["name"])
             require(twin == run["name"], f"it has the same flags as {twin}; drop a value from --grid")
         except UsageError as error:
             raise UsageError(f"{run['name']}: {error}") from None
 
 
-def _require_fit_folder(args: Any) -> None:
+def _require_fit_folder(args: Any, script: Path | None) -> None:
     folder, model = Path(args.run_dir), getattr(args, "load_model", None)
     if (folder / _layout.CONFIG).exists():
         try:
@@ -112,5 +115,21 @@ def _require_fit_folder(args: Any) -> None:
         except UsageError:  # one damaged run fails by itself, and does not hold up the rest
             return
         config.require_same_experiment(folder, saved, args, saved["algorithm"])
+        copy = folder / Path(saved["script"]).name
+        if script and copy.name != script.name and copy.is_file() and copy.read_bytes() != script.read_bytes():
+            raise UsageError(f"{folder} was trained by {copy.name}; give {script.name} another --out")
     elif model:
-        require(os.path.exists(os.path.expanduser(model)), f"--load-model: there is no {model}")
+        path = Path(os.path.expanduser(model))
+        require(path.exists(), f"--load-model: there is no {model}")
+        require(
+            not path.is_dir() or (path / _layout.SUMMARY).exists(),
+            f"--load-model: {model} is not a finished run; wait for it, name a snapshot, or pass --no-check",
+        )
+        if not getattr(args, "transfer", False):
+            weights = _read_weights(path)
+            models.require_made_for(weights, str(weights.algorithm), args.env_id)
+
+
+@functools.lru_cache(1)
+def _read_weights(path: Path) -> models.Model:
+    return _weights.read(path)[0]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import require
+from cleanrl_utils.system import files
 
 Variant = tuple[tuple[str, str], ...]  # each flag, spelled as in `Args`, and its value
 _SWEEP_S_OWN = {"env_id", "gym_id", "seed", "run_dir", "resume"}
@@ -62,4 +63,10 @@ def folder(variant: Variant) -> str:
 
 
 def filled(word: str, env_id: str, seed: int) -> str:
-    return _PLACEHOLDER.sub(lambda match: str(seed) if match[1] == "seed" else env_id, word)
+    """Before `__seed`, the id is spelled as in another sweep's folder, which has no slash."""
+
+    def value(match: re.Match[str]) -> str:
+        is_folder = word.startswith("__seed", match.end())
+        return str(seed) if match[1] == "seed" else files.safe_name(env_id) if is_folder else env_id
+
+    return _PLACEHOLDER.sub(value, word)

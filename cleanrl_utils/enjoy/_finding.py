@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout, _player, _records, _sources, _weights, models
+from cleanrl_utils.storage import _layout, _player, _records, _snapshots, _sources, _weights, models
 from cleanrl_utils.system import files
 
 
@@ -27,6 +27,7 @@ def find_model(args: Any) -> tuple[models.Model, Path | None]:
         if which:
             print(f"Playing {which}.")
     elif args.model_path:
+        require(not os.path.isdir(args.model_path), f"--model-path: {args.model_path} is a folder; use --run-dir")
         model = models.read(args.model_path)
         folder = model.path.absolute().parents[model.path.absolute().parent.name == _layout.SNAPSHOTS]
         saved = _run_of(model, folder / _layout.CONFIG)
@@ -38,17 +39,18 @@ def find_model(args: Any) -> tuple[models.Model, Path | None]:
     return model._replace(algorithm=saved["algorithm"], flags=saved["args"] | model.flags), script
 
 
-def _as_it_was(script: Path, model: models.Model) -> Path:
-    """The version of a run's script that made a snapshot. A run keeps each one that was edited on the way."""
-    label = models._label(model.path) if model.path.parent.name == _layout.SNAPSHOTS else {}
+def _as_it_was(script: Path, model: models.Model) -> Path | None:
+    """The version of a run's script that made a model, if it is there. A run keeps each one that was edited."""
+    label = {} if model.path.name == _layout.STATE else models._label(model.path)
     edits = {path: re.fullmatch(r".+\.before-step-(\d+)(-\d+)?", path.stem) for path in script.parent.rglob("*.py")}
-    later = sorted(
-        (int(edit[1]), path) for path, edit in edits.items() if edit and int(edit[1]) >= label.get("step", inf)
-    )
-    versions = [path for _, path in later if path.parent == script.parent and path.name.startswith(f"{script.stem}.")]
-    for module in {path for _, path in later} - set(versions):
-        print(f"warning: this snapshot was trained with {module}, and is played with that module's later version.")
-    return next((path for path in versions if _player.digest(path.read_bytes()) == label.get("player")), script)
+    kept = sorted((int(edit[1]), path) for path, edit in edits.items() if edit)
+    versions = [path for _, path in kept if path.parent == script.parent and path.name.startswith(f"{script.stem}.")]
+    for step, module in kept:
+        if module not in versions and step >= label.get("step", inf):
+            print(f"warning: this model was trained with {module}, and is played with that module's later version.")
+    if not label.get("player") or not script.is_file():
+        return script
+    return next((path for path in (script, *versions) if _player.digest(path.read_bytes()) == label["player"]), None)
 
 
 def _run_of(model: models.Model, path: Path | None) -> dict[str, Any] | None:
@@ -57,7 +59,11 @@ def _run_of(model: models.Model, path: Path | None) -> dict[str, Any] | None:
         return None
     saved = _records.read_config(path.parent)
     differences = {name for name, value in model.flags.items() if saved["args"].get(name) != value}
-    return saved if model.flags.get("env_id") and differences <= {"total_timesteps"} else None
+    return (
+        saved
+        if model.flags.get("env_id") and differences <= {"total_timesteps", *_snapshots.EVALUATION_FLAGS}
+        else None
+    )
 
 
 def _from_hub(args: Any) -> tuple[models.Model, dict[str, Any] | None]:

@@ -22,12 +22,18 @@ class Inspector:
         self.recorder = video.Recorder(video.folder_of(video_name), enlarge=False)
         self._slide, self._is_greedy = Slide(title, subtitle), is_greedy
         self._outputs: list[Any] = []
-        self._hook = network.register_forward_hook(self._listen)
+        self._image: Tensor | None = None  # what the first convolution was given
+        convolutions = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
+        self._hooks = [network.register_forward_hook(self._listen)]
+        self._hooks += [module.register_forward_pre_hook(self._look) for module in convolutions[:1]]
         self._trace: deque[tuple[float, float]] = deque(maxlen=TRACE_STEPS)
         self._steps, self._score = 0, 0.0
 
     def _listen(self, _network: nn.Module, _inputs: Any, outputs: Any) -> None:
         self._outputs = torch.utils._pytree.tree_leaves(outputs)
+
+    def _look(self, _layer: nn.Module, inputs: Any) -> None:
+        self._image = inputs[0][0].float()
 
     def __call__(self, envs: Any, obs: np.ndarray, actions: np.ndarray, reward: float) -> None:
         """The game is row 0 of `obs` and `actions`. `reward` is what its previous step earned."""
@@ -50,13 +56,36 @@ class Inspector:
         self._trace.append((np.nan if value is None else float(value), reward))
         is_chance = chances is not None and not is_value
         numbers = chances if chances is not None and is_chance else per_action
-        moment = Moment(envs.render()[0], obs[0], names, numbers, is_chance, int(actions[0]), heading, trace_heading)
+        tiles = _tiles(obs[0], None if self._image is None else self._image.cpu().numpy())
+        moment = Moment(
+            envs.render()[0], obs[0], tiles, names, numbers, is_chance, int(actions[0]), heading, trace_heading
+        )
         self.recorder.add(self._slide.draw(moment, np.array(self._trace), self._steps, self._score))
         self._steps += 1
 
     def close(self) -> None:
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         self.recorder.close()
+
+
+def _tiles(obs: np.ndarray, image: np.ndarray | None) -> dict[str, np.ndarray]:
+    """The observation; or, where the network first does more to it than scaling, what its convolutions see."""
+    is_channels_last = obs.ndim == 3 and obs.shape[2] < obs.shape[0]
+    planes = np.moveaxis(obs, 2, 0) if is_channels_last else obs.reshape(-1, *np.atleast_2d(obs).shape[-2:])
+    if obs.dtype == np.uint8 and (
+        image is None
+        or (image.shape == planes.shape and any(np.allclose(image * k, planes, atol=0.5) for k in (1, 255)))
+    ):
+        if len(planes) == 3:
+            return {"Frame": np.dstack(list(planes))} | dict(zip(("Red", "Green", "Blue"), planes, strict=True))
+        if len(planes) == 4 and not is_channels_last:
+            return dict(zip(("3 steps ago", "2 steps ago", "1 step ago", "Now"), planes, strict=True))
+    else:
+        values = (planes if image is None else image).astype(float)
+        values = values / (np.abs(values).max() or 1)
+        planes = (127.5 * (values + 1) if values.min() < 0 else 255 * values).astype(np.uint8)  # 0 is then grey
+    return {f"Channel {i + 1} of {len(planes)}": planes[i] for i in range(len(planes))[-4:]}
 
 
 def _has_rows(output: object, count: int) -> bool:

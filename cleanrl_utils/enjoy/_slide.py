@@ -20,6 +20,7 @@ SQUARE = (40, 130, 424, 514), (40, 560, 852, 680)
 class Moment(NamedTuple):
     screen: np.ndarray
     obs: np.ndarray
+    tiles: dict[str, np.ndarray]  # up to four pictures of the network's input, by caption
     names: list[str]
     numbers: np.ndarray  # one for each action
     is_chance: bool
@@ -52,20 +53,12 @@ class Slide:
         for box, heading in (headings | {curve: moment.trace_heading}).items():
             pen.text((box[0], box[1] - 12), heading, TEXT, self._medium, "ls")
         _paste(image, moment.screen, game)
-        self._input(image, pen, moment.obs)
+        self._input(image, pen, moment.tiles)
         self._bars(pen, moment)
         self._curve(pen, trace, curve)
         return np.asarray(image)
 
-    def _input(self, image: Image.Image, pen: ImageDraw.ImageDraw, obs: np.ndarray) -> None:
-        if obs.dtype != np.uint8:
-            obs = (255 * (obs - obs.min()) / (np.ptp(obs) or 1)).astype(np.uint8)
-        if obs.ndim == 3 and obs.shape[-1] == 3:
-            tiles = {"Frame": obs} | dict(zip(("Red", "Green", "Blue"), np.moveaxis(obs, -1, 0), strict=True))
-        else:
-            stack = obs.reshape(-1, *np.atleast_2d(obs).shape[-2:])[-4:]
-            ages = ["3 steps ago", "2 steps ago", "1 step ago", "Now"][-len(stack) :]
-            tiles = dict(zip(ages, stack, strict=True))
+    def _input(self, image: Image.Image, pen: ImageDraw.ImageDraw, tiles: dict[str, np.ndarray]) -> None:
         for i, (caption, tile) in enumerate(tiles.items()):
             left, top = INPUT[0] + i % 2 * 192, INPUT[1] + i // 2 * 196
             _paste(image, tile, (left, top, left + 168, top + 168))
@@ -80,10 +73,10 @@ class Slide:
         start = left + 24 + max(map(self._small.getlength, moment.names))
         for i, (name, number, share) in enumerate(zip(moment.names, numbers, shares, strict=True)):
             y, colour = top + 12 + (i + 0.5) * height, CHOSEN if i == moment.chosen else TEXT
-            end = start + 3 + float(share) * (right - 84 - start)
+            end = start + 3 + float(share) * (right - 90 - start)
             pen.text((left + 14, y), name, colour, self._small, "lm")
             pen.rectangle((start, y - 0.3 * height, end, y + 0.3 * height), CHOSEN if i == moment.chosen else BAR)
-            label = f"{number:.0%}" if moment.is_chance else f"{number:.{2 if abs(number) < 100 else 0}f}"
+            label = f"{number:.0%}" if moment.is_chance else f"{number:.{3 if abs(number) < 10 else 1}f}"
             pen.text((right - 14, y), label, colour, self._small, "rm")
         pen.text((left + 14, bottom - 14), "■ Taken", CHOSEN, self._small, "ls")
         if not moment.is_chance:

@@ -33,8 +33,13 @@ def caveats(experiments: list[study.Experiment], rows: list[Row], score: str) ->
         for game, runs in experiment.games.items():
             if absent := sorted(seeds - {run.flags["seed"] for run in runs}):
                 lines.append(f"Uneven: {experiment.name} has no finished {game} run for seeds {str(absent)[1:-1]}")
+    return lines + _incomparable(experiments, rows, score)
+
+
+def _incomparable(experiments: list[study.Experiment], rows: list[Row], score: str) -> list[str]:
+    lines = []
     for suite, rivals in _runs.by_suite(experiments).items():
-        terms = [{"games": sorted(rival.games), **rival.runs[0].protocol} for rival in rivals]
+        terms = [{"games": sorted(tables.by_game(rows, one.name, score)), **one.runs[0].protocol} for one in rivals]
         if score != "training":
             for own, rival in zip(terms, rivals, strict=True):
                 own[_runs.EVALUATION_FLAG] = rival.runs[0].flags.get(_runs.EVALUATION_FLAG)
@@ -73,7 +78,7 @@ def write_results(
     from tqdm import tqdm
 
     options = dataclasses.replace(options or _options.Options(), score=score)
-    parts = _sections.Sections(experiments, rows, out, options, matches)
+    parts = _sections.Sections(experiments, rows, out, options, matches, _incomparable(experiments, rows, score))
     steps: list[Callable[[], None]] = [parts.experiments, parts.aggregates, parts.normalized_curves, parts.profiles]
     steps += [parts.improvement, functools.partial(parts.final_scores, window), parts.baselines, parts.curves]
     steps += [functools.partial(parts.metric, tag) for tag in options.metrics]
@@ -93,14 +98,22 @@ def _clear(out: Path) -> None:
             (out / name).unlink(missing_ok=True)
 
 
+def _require_ours(out: Path) -> None:
+    """A report replaces or removes an earlier report's files, and no others."""
+    report = out / "report.md"
+    is_report = report.is_file() and re.match(rb"# Report\n\n(- [A-Z][\w ]+: |\| Experiment \|)", report.read_bytes())
+    for path in (out / name for name in ("report.md", *OUTPUTS)):
+        require(
+            not path.exists()
+            or (path.read_bytes().startswith(_latex.PREAMBLE.encode()) if path.suffix == ".tex" else is_report),
+            f"--out: {path} is not a report's, and would be replaced; move it, or choose another folder",
+        )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     folders, out, options = _options.parse(argv)
     files.require_writable(out, "--out")
-    latex = out / "tables.tex"
-    require(
-        not latex.exists() or latex.read_bytes().startswith(_latex.PREAMBLE.encode()),
-        f"--out: {latex} is not a report's, and would be replaced; move it, or choose another folder",
-    )
+    _require_ours(out)
 
     def shrink(run: study.Result) -> None:
         _reading.condense(run, [options.last_steps, _baselines.window(run) if options.baselines else None])
@@ -112,6 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     problems.sort(key=lambda line: not line.startswith("Warning:"))
     out.mkdir(parents=True, exist_ok=True)
     _clear(out)
+    (out / "report.md").write_text("# Report\n\n- Unfinished: this report was stopped; run its command again\n")
     sections = ["# Report"]
     if problems:
         parted = (problem.partition(": ") for problem in problems)
@@ -124,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(problem, file=sys.stderr if problem.startswith("Warning:") else sys.stdout)
     if not options.unfinished and any(problem.startswith("Unfinished:") for problem in problems):
         print("--unfinished draws the unfinished runs.")
-    print(f"{len(rows)} finished runs. Report: {out / 'report.md'}")
+    print(f"{len(rows)} finished run{'s' * (len(rows) != 1)}. Report: {out / 'report.md'}")
 
 
 if __name__ == "__main__":

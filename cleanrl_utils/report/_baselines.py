@@ -86,6 +86,8 @@ def match(experiments: list[Experiment]) -> tuple[list[Match], list[str]]:
         nearest = _nearest(experiment.runs[0])
         if nearest is None or not (found := Match(*nearest, [experiment])).games:
             problems.append(f"No baseline: none is known for the games of {experiment.name}")
+        elif any(run.flags.get("load_model") for run in experiment.runs):
+            problems.append(f"No baseline: {experiment.name} began with --load-model, and published runs from scratch")
         elif advice := _advice(found):
             problems.append(f"No baseline: {experiment.name} would match {found.source.name}'s runs with {advice}")
         elif same := [one for one in matches if one.source is found.source and one.steps == found.steps]:

@@ -1,5 +1,7 @@
 """Which runs are samples of one experiment."""
 
+import functools
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -13,8 +15,10 @@ from cleanrl_utils.report import _labels
 from cleanrl_utils.report._options import Options
 from cleanrl_utils.report._runs import EVALUATION_FLAG, Experiment, Result
 from cleanrl_utils.storage import _layout
+from cleanrl_utils.system import files
 
 K = TypeVar("K")
+_SPEED_FLAGS = ("precision", "compile", "cuda_graphs", "cuda")  # they change no learning, yet people compare them
 
 
 def _split(runs: Iterable[Result], key: Callable[[Result], K]) -> dict[K, list[Result]]:
@@ -81,25 +85,33 @@ def _by_method(runs: list[Result], options: Options) -> list[tuple[dict[str, Any
     ]
 
 
-def _origin(run: Result, digits: str = r"\d+") -> str:
-    """The path of the model that a run started from, with * for its game and for `digits`."""
-    path = str(run.flags.get("load_model") or "")
-    game = "|".join(map(re.escape, (run.flags["env_id"], Path(run.flags["env_id"]).name, run.game)))
-    return re.sub(digits, "*", re.sub(game, "*", path, flags=re.IGNORECASE))
+def _origin(run: Result, by_game: bool, by: str) -> str:
+    """The path of the model that a run started from, with a stand-in for its own game, and for its seed or numbers.
+
+    A snapshot's step stays, since it says how long that model had trained.
+    """
+    path, seed = str(run.flags.get("load_model") or ""), rf"(?<!\d){run.flags['seed']}(?!\d)"
+    spellings = (run.flags["env_id"], files.safe_name(run.flags["env_id"]), Path(run.flags["env_id"]).name, run.game)
+    path = re.sub("|".join(map(re.escape, spellings)), "GAME", path, flags=re.IGNORECASE) if by_game else path
+    patterns = {"seed": f"{seed}(?!.*{seed})", "numbers": rf"(?<!{_layout.SNAPSHOTS}/)(?<!\d)\d+"}
+    return re.sub(patterns[by], "N", path) if by else path
+
+
+def _origins(runs: list[Result]) -> dict[str, list[Result]]:
+    """The fewest patterns of path in which no seed of a game has two models; of equals, the most literal."""
+    ways = itertools.product(("", "seed", "numbers"), (False, True))
+    splits = [_split(runs, functools.partial(_origin, by_game=by_game, by=by)) for by, by_game in ways]
+    return min((split for split in splits if all(map(_has_one_model_each, split.values()))), key=len)
+
+
+def _has_one_model_each(runs: list[Result]) -> bool:
+    slots = _split(runs, lambda run: (run.game, run.flags["seed"])).values()
+    return all(len({run.flags.get("load_model") for run in slot}) == 1 for slot in slots)
 
 
 def _by_origin(runs: list[Result]) -> dict[str, list[Result]]:
     """Each seed may fine-tune its own model. Where one seed started from two, there are two experiments."""
-    ways: list[Callable[[Result], str]] = [
-        lambda run: "",
-        _origin,
-        lambda run: _origin(run, rf"(?<!\d){run.flags['seed']}(?!\d)(?!.*(?<!\d){run.flags['seed']}(?!\d))"),
-    ]
-    for way in ways:
-        slots = _split(runs, lambda run: (way(run), run.game, run.flags["seed"]))  # noqa: B023
-        if all(len({run.flags.get("load_model") for run in slot}) == 1 for slot in slots.values()):
-            break
-    return _split(runs, way)
+    return {"": runs} if _has_one_model_each(runs) else _origins(runs)
 
 
 def _experiment(name: str, settings: dict[str, Any], runs: list[Result]) -> Experiment:
@@ -123,11 +135,11 @@ def settle(experiment: Experiment, readable: set[Path], problems: list[str]) -> 
     for run in sorted(runs, key=lambda run: (run.path / _layout.SUMMARY).stat().st_mtime, reverse=True):
         kept = latest.setdefault((run.game, run.flags["seed"]), run)
         if kept is not run:
-            remedy = ", which has other code; compare them with --name FOLDER NAME"
-            problems.append(
-                f"Left out: {run.path} has the same flags and seed as the later {kept.path}"
-                + remedy * (run.version.digest != kept.version.digest)
-            )
+            others = ["code"] * (run.version.digest != kept.version.digest)
+            others += [cli.flag(name) for name in _SPEED_FLAGS if run.flags.get(name) != kept.flags.get(name)]
+            line = f"{run.path} has the same learning flags and seed as the later {kept.path}"
+            remedy = f"which has other {' and '.join(others)}; compare them with --name FOLDER NAME"
+            problems.append(f"Warning: left out: {line}, {remedy}" if others else f"Left out: {line}")
     experiment.games = dict(_split((latest[slot] for slot in sorted(latest)), lambda run: run.game))
 
     unfinished, experiment.unfinished = [run for run in experiment.unfinished if run.path in readable], []
@@ -153,7 +165,8 @@ def warnings(experiment: Experiment) -> list[str]:
     compare(
         "releases", lambda run: run.version.libraries, lambda run: f"{', '.join(run.version.libraries)} in {run.path}"
     )
-    compare("starting models", _origin, lambda run: run.flags["load_model"])
+    origins = {run.path: origin for origin, members in _origins(runs).items() for run in members}
+    compare("starting models", lambda run: origins[run.path], lambda run: run.flags["load_model"])
     for run in runs:
         if run.version.edits:
             edits = ", ".join(run.version.edits)

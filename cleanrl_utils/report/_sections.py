@@ -28,7 +28,9 @@ class Sections:
         out: Path,
         options: Options,
         matches: Sequence[Match],
+        caveats: Sequence[str] = (),
     ) -> None:
+        self._caveats = "".join(f" {caveat}." for caveat in caveats)  # in the captions, which travel to the paper
         self._experiments, self._rows, self._out, self._options, self._matches = (
             experiments,
             rows,
@@ -64,7 +66,7 @@ class Sections:
             figures.aggregates(rows, self._names, self._out / "aggregates", self._options.width)
             scales = "; ".join(suite.scale for suite in self._suites if suite.scale)
             self.markdown.append("## Aggregates")
-            caption = f"Aggregates of the {self._score} scores: {scales}. In brackets, {_INTERVAL}."
+            caption = f"Aggregates of the {self._score} scores: {scales}. In brackets, {_INTERVAL}.{self._caveats}"
             self._table(caption, *tables._aggregate_cells(rows))
             self.markdown.append("![Aggregates](aggregates.png)")
 
@@ -127,7 +129,7 @@ class Sections:
         for rival in dict.fromkeys(row["over"] for row in first.values()):
             self._table(
                 f"The chance that a run has a higher {self._score} score than one of {rival}, on a game that both "
-                f"have played. A tie counts half. In brackets, {_INTERVAL}.",
+                f"have played. A tie counts half. In brackets, {_INTERVAL}.{self._caveats}",
                 ["Experiment", "Games", "Probability"],
                 [
                     [name, str(row["games"]), tables._bracketed(row)]

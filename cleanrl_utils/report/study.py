@@ -36,7 +36,10 @@ def _load(
     for run in tqdm(runs, "Reading", unit="run", delay=0.5, mininterval=0.1 if sys.stderr.isatty() else 5):
         try:
             _reading.read_episodes(run)
-            if _reading.ends_early(run):
+            if (logged := run.summary.get("logged_episodes", len(run.steps))) != len(run.steps):
+                found = f"{len(run.steps):,} episodes where the run logged {logged}"
+                problems.append(f"Warning: {run.path / _layout.EPISODES} has {found}; its scores are of those it has")
+            elif _reading.ends_early(run):
                 problems.append(
                     f"Warning: {run.path / _layout.EPISODES} ends at step {run.steps[-1]:,} of "
                     f"{run.summary['global_step']:,}; a spreadsheet or a copy may have cut it short"

@@ -83,6 +83,8 @@ class Run(RunMethods):
         vars(self.count).update(self._state["counters"] if self._state else {})
         if self.finished:
             self.say(f"{self.path} is already finished. A larger --total-timesteps extends it.")
+            if self.args.save_model or self.args.eval_every:
+                self.say("Its evaluation stays as it was; cleanrl_utils.enjoy plays it under other flags.")
             if self.args.upload_model:
                 self.say(f"To upload it: python -m cleanrl_utils.huggingface {shlex.quote(str(self.path))}")
         seeding.seed_everything(self.args.seed)
@@ -157,7 +159,8 @@ class Run(RunMethods):
     def load_model(self, network: nn.Module) -> None:
         """Apply `--load-model`, unless a checkpoint is about to replace the weights."""
         if self.args.load_model and not self._state:
-            self._folder.notes.append(_results.load_model(network, self.args))
+            make_network = self._script and self._script.make_network
+            self._folder.notes.append(_results.load_model(network, self._folder, make_network))
 
     def start(self, total_steps: int, **parts: Any) -> None:
         """Restore `parts` if there is a checkpoint, and open the logs. They are all that changes as the agent learns.

@@ -15,8 +15,13 @@ from cleanrl_utils.system._console import say
 
 def model_file(folder: RunFolder, network: nn.Module, **label: Any) -> bytes:
     flags = config.learning_flags(config.plain_flags(folder.args), _script.free_flags(folder.args))
+    flags |= _terms(folder.args) if "snapshot" in label else {}
     player = _player.digest(folder._sources.get(folder.script.name, b""))
     return models._serialized(network, folder.algorithm, flags, player=player, **label)
+
+
+def _terms(args: Any) -> dict[str, Any]:
+    return {name: value for name, value in config.plain_flags(args).items() if name in _snapshots.EVALUATION_FLAGS}
 
 
 class History:
@@ -41,10 +46,15 @@ class History:
             if played:
                 episodes = {"returns": [*map(float, played.returns)], "lengths": [*map(int, played.lengths)]}
                 splits.append({"step": step, "split": name, **episodes, "levels": played.levels})
-        best = self.state["best"]
-        if (best or self.folder.args.eval_every) and evaluation.mean >= (best["score"] if best else -math.inf):
+        best, terms = self.state["best"], _terms(self.folder.args)
+        to_beat = best["score"] if best else -math.inf
+        if best and best["terms"] != terms:  # the scores do not compare
+            to_beat, name = -math.inf, f"{_layout.EARLIER}/best-until-step-{step}{models.SUFFIX}"
+            say(f"The evaluation's flags have changed, so the best model is chosen anew. The former one is {name}.")
+            self._try_writing({name: best["model"].numpy().tobytes()})
+        if (best or self.folder.args.eval_every) and evaluation.mean >= to_beat:
             model = torch.frombuffer(bytearray(self._model(network, step, _snapshots.BEST)), dtype=torch.uint8)
-            best = {"step": step, "score": evaluation.mean, "model": model}
+            best = {"step": step, "score": evaluation.mean, "terms": terms, "model": model}
         self.state = {"evaluations": splits, "best": best}
         self._try_writing(self.files())
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from cleanrl_utils import config, distributed, video
+from cleanrl_utils import _script, config, distributed, video
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.evals import Evaluation
 from cleanrl_utils.run._checkpoints import Checkpoints
 from cleanrl_utils.run._history import model_file
 from cleanrl_utils.run.tracking import Logs
-from cleanrl_utils.storage import _layout, _weights, models
+from cleanrl_utils.storage import _layout, _player, _weights, models
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import files
 from cleanrl_utils.system._console import say
@@ -62,6 +62,7 @@ def conclude(state: dict[str, Any], checkpoints: Checkpoints, logs: Logs, evalua
 
     seconds = checkpoints.metrics.seconds
     totals = {"wall_time": seconds.total(), "seconds": dict(seconds), "evaluation": evaluation and evaluation.as_dict()}
+    totals["logged_episodes"] = checkpoints.metrics.episodes
     files.write_json(folder.path / _layout.SUMMARY, config.plain_flags(checkpoints.count) | totals)
     say(f"Finished {checkpoints.count.global_step:,} steps in {seconds.total():,.0f} s.")
     if args.upload_model:
@@ -85,14 +86,30 @@ def _suggesting_transfer(args: Any) -> Iterator[None]:
         raise UsageError(f"{error}" + ".\n--transfer loads the tensors that fit." * is_possible) from None
 
 
-def load_model(network: nn.Module, args: Any) -> str:
+def load_model(network: nn.Module, folder: RunFolder, make_network: Any) -> str:
     """Apply `--load-model`, and say what it did. Rank 0 reads for all, since a run folder may still be training."""
+    args = folder.args
     model, which = distributed.on_main(lambda: _weights.read(args.load_model))
     origin = f"Starting from {which or 'the model'} in {args.load_model}."
     if getattr(args, "transfer", False):
         return f"{origin}\n{models._transfer_into(network, model)}"
     with _suggesting_transfer(args):
         models.load_into(network, model)
+        # Tensors of the same shapes can still be another network's.
+        used = getattr(getattr(make_network, "__code__", None), "co_names", ())
+        flags = config.learning_flags(config.plain_flags(args), ["seed", "env_id", *_script.free_flags(args)])
+        others = {
+            name: model.flags[name]
+            for name in used
+            if name in flags.keys() & model.flags and model.flags[name] != flags[name]
+        }
+        require(not others, f"{model.path} is from another network, made with {config.command_line([], others)}")
+    theirs = None if model.path.name == _layout.STATE else models._label(model.path).get("player")
+    ours = _player.digest(folder._sources.get(folder.script.name, b""))
+    if theirs and ours and not _player.agree(theirs, ours):
+        origin += (
+            "\nwarning: that model was trained with other code for its network, policy or games than this script's."
+        )
     return origin
 
 

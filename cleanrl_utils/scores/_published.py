@@ -59,8 +59,8 @@ def sources() -> list[Source]:
         "Means of five runs from google/dopamine (Apache License 2.0), whose files do not say whether they are "
         "training or evaluation returns"
     )
-    all_levels = Agent("OpenAI PPO", procgen["all_levels"], {})
-    few_levels = Agent("OpenAI PPO, 200 levels", procgen["200_levels_train"], procgen["200_levels_test"])
+    all_levels = Agent("OpenAI PPO, easy", procgen["all_levels"], {})
+    few_levels = Agent("OpenAI PPO, 200 easy levels", procgen["200_levels_train"], procgen["200_levels_test"])
     rules = {"sticky_actions": 0.25, "episodic_life": False, "clip_rewards": True, "fire_reset": False}
     rules |= {"noop_max": 0, "full_action_space": False}
     agents = [Agent(f"Dopamine {name}", curves, {}) for name, curves in atari.items()]

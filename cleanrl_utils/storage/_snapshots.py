@@ -14,6 +14,7 @@ from cleanrl_utils.storage import models
 from cleanrl_utils.storage._layout import SNAPSHOTS
 
 BEST = "best"
+EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon")  # a resume may change them, so a snapshot carries its own
 COLUMNS = "global_step,split,return,length"
 
 

@@ -148,6 +148,8 @@ def _transfer_into(network: nn.Module, model: Model) -> str:
     require(fitting, f"--transfer: no tensor of {model.path} fits this network by name and shape")
     load_into(network, model._replace(weights=own | fitting))
     lines = [f"Loaded {len(fitting)} of the network's {len(own)} tensors from {model.path}."]
+    if sum(map(torch.numel, fitting.values())) < 0.001 * sum(map(torch.numel, own.values())):
+        lines.append("warning: that is next to nothing, so this run in effect starts from scratch.")
     for words, side in {"Left as initialised": own, "Not used from the model": given}.items():
         if rest := [name for name in side if name not in fitting]:
             lines.append(f"{words}: {', '.join(rest)}")
