@@ -44,7 +44,7 @@ def test_held_out_curves_tags_and_unfinished_runs(monkeypatch):
 def test_a_study_with_no_finished_run_is_drawn_and_an_earlier_report_goes(monkeypatch):
     (write_run("a") / "summary.json").unlink()
     Path("reports").mkdir()
-    Path("reports/report.md").write_text("![Metric](metric_old.png)\n")
+    Path("reports/report.md").write_text("# Report\n\n| Experiment |\n![Metric](metric_old.png)\n")
     for name in ("metric_old.png", "metric_mine.png", "tables.tex", "scores.csv"):
         Path("reports", name).touch()
     with pytest.raises(UsageError, match=r"tables.tex is not a report's"):

@@ -175,7 +175,8 @@ class _Graph:
         if self._trace:
             trace.require_same(self._trace)
         self._trace, self.last_check = trace, self.calls
-        self._parameters = [tensor for tensor in trace.outer.values() if tensor.requires_grad and tensor.is_leaf]
+        whole = (tensor for tensor in trace.outer.values() if tensor._base is None)  # a view may refuse the question
+        self._parameters = [tensor for tensor in whole if tensor.requires_grad and tensor.is_leaf]
         self._addresses = list(map(Tensor.data_ptr, self._parameters))
 
     def require_unmoved(self) -> None:
