@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 SEED ?= 1
+STEPS ?= 8e5
 
 .PHONY: install pong demo test benchmark gpu-check
 
@@ -12,10 +13,10 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# docs/results.md says how these flags were found. After Ctrl-C, the same command continues.
+# docs/results.md says how these flags were found. After Ctrl-C, the same command continues; more STEPS extend it.
 pong: $(READY)
 	$(BIN)/python pqn_atari.py --env-id PongNoFrameskip-v4 --seed $(SEED) --run-dir runs/pong-$(SEED) --save-model \
-		--total-timesteps 8e5 --num-envs 32 --num-steps 16 --update-epochs 2 --learning-rate 4e-4 --gamma 0.98 \
+		--total-timesteps $(STEPS) --num-envs 32 --num-steps 16 --update-epochs 2 --learning-rate 4e-4 --gamma 0.98 \
 		--q-lambda 0.8 --model-scale 0.5 --frame-differences --head-gain 0.05 --eval-epsilon 0.01
 	$(BIN)/python -m cleanrl_utils.enjoy --run-dir runs/pong-$(SEED) --eval-episodes 1 --inspect
 
