@@ -3,8 +3,11 @@ BIN := .venv/bin
 READY := .venv/.installed
 SEED ?= 1
 STEPS ?= 8e5
+SEEDS ?= 1
+WORKERS ?= 2
+OUT ?= runs/atari-100k
 
-.PHONY: install pong demo test benchmark gpu-check
+.PHONY: install pong atari-100k demo test benchmark gpu-check
 
 install: $(READY)
 
@@ -19,6 +22,18 @@ pong: $(READY)
 		--total-timesteps $(STEPS) --num-envs 32 --num-steps 16 --update-epochs 2 --learning-rate 4e-4 --gamma 0.98 \
 		--q-lambda 0.8 --model-scale 0.5 --frame-differences --head-gain 0.05 --eval-epsilon 0.01
 	$(BIN)/python -m cleanrl_utils.enjoy --run-dir runs/pong-$(SEED) --eval-episodes 1 --inspect
+
+# Data-efficient Rainbow, as docs/atari-100k.md gives it. After Ctrl-C, the same command continues.
+DER := --exp-name der --network small --hidden-size 256 --noisy-std 0.1 --n-step 20 --max-grad-norm 10 \
+	--learning-rate 1e-4 --target-network-frequency 2000 --total-timesteps 1e5 --buffer-size 1e5 \
+	--learning-starts 1600 --train-frequency 1 --no-fire-reset --save-model --eval-episodes 100
+# A game is spelled as in the suite, so that the whole study finds the runs of a narrower one.
+ENV_IDS := $(or $(addsuffix NoFrameskip-v4,$(GAMES:NoFrameskip-v4=)),atari-100k)
+
+atari-100k: $(READY)
+	$(BIN)/python -m cleanrl_utils.benchmark --env-ids $(ENV_IDS) --seeds $(SEEDS) --workers $(WORKERS) --out "$(OUT)" \
+		--command "$(strip python rainbow_atari.py $(DER) $(FLAGS))"
+	$(BIN)/python -m cleanrl_utils.report "$(OUT)" --score evaluation --baselines --out "$(OUT)/report"
 
 demo: $(READY)
 	$(BIN)/python dqn_atari.py --exp-name demo --total-timesteps 10000 --learning-starts 4000 --buffer-size 10000 \

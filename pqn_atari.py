@@ -91,7 +91,9 @@ class Args:
     noop_max: int = 30
     """Start each game with a random number of idle frames, up to this. 0: always start alike."""
     full_action_space: bool = False
-    """Offer all 18 actions, in place of those that the game uses."""
+    """Offer all the actions that the emulator allows, usually 18, in place of those that the game uses."""
+    max_episode_frames: int = 108_000
+    """Cut a game after this many frames. The default is 30 minutes."""
     num_envs: int = 8
     """Games played at once."""
     total_timesteps: int = 10_000_000
@@ -131,7 +133,7 @@ class Args:
 def check(args: Args) -> None:
     checks.common(args)
     checks.between(args, 0, 1, "q_lambda", "start_e", "end_e", "eval_epsilon")
-    checks.between(args, 0, 1000, "noop_max")
+    atari.Protocol.of(vars(args)).check()
     checks.at_least(args, 0, "exploration_fraction")
     checks.at_least(args, 1, "num_steps", "num_minibatches", "update_epochs")
     checks.between(args, 0.125, 1000, "model_scale")
@@ -160,7 +162,7 @@ def make_env(
     def thunk() -> gym.Env:
         from stable_baselines3.common import atari_wrappers as wrappers
 
-        env = atari.make_game(env_id, protocol.full_action_space)
+        env = atari.make_game(env_id, protocol.full_action_space, protocol.max_episode_frames)
         if atari.has_noop(env):
             env = wrappers.NoopResetEnv(env, noop_max=protocol.noops)
         env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)

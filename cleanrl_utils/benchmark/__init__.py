@@ -39,6 +39,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--grid", nargs="+", action="extend", default=[], metavar="FLAG=A,B", help="run every combination of these")
     add("--num-seeds", type=int, default=3, help="seeds per game (default: 3)")
     add("--start-seed", type=int, default=1, help="the first seed (default: 1)")
+    add("--seeds", type=int, nargs="+", help="these seeds, in place of --num-seeds and --start-seed")
     add("--workers", type=int, help="runs at once; 0 only prints the commands (default: one per GPU; all on Slurm)")
     add("--out", type=cli._path, default=Path("runs/sweep"), help="the folder for runs and logs (default: runs/sweep)")
     add("--code", choices=["kept", "new"], help="which version goes on, if the script was edited since the sweep began")
@@ -53,6 +54,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--slurm-mem-gb", type=int, default=16, help="memory per job (default: 16)")
     add("--slurm-wait", action="store_true", help="wait for the jobs, and report their failures")
     args = parser.parse(_cleanrl.translated(sys.argv[1:] if argv is None else argv))
+    require(all(0 <= seed < 2**32 for seed in args.seeds or ()), f"--seeds are from 0 to {2**32 - 1}")
+    require(
+        not args.seeds or (args.num_seeds, args.start_seed) == (3, 1),
+        "--seeds takes the place of --num-seeds and --start-seed; drop those",
+    )
     args.slurm = args.slurm or args.slurm_partition is not None
     least = {"num_seeds": 1, "start_seed": 0, "workers": 0}
     least |= {"slurm_minutes": 3, "slurm_cpus": 1, "slurm_gpus": 0, "slurm_mem_gb": 1}
@@ -71,8 +77,9 @@ def plan(args: argparse.Namespace) -> list[Job]:
     require(command, "--command is empty; give one such as 'python dqn_atari.py'")
     axes = _grid.axes(args.grid, command)
     env_ids = dict.fromkeys(env_id for name in args.env_ids for env_id in SUITES.get(name.lower(), [name]))
-    seeds = range(args.start_seed, args.start_seed + args.num_seeds)
-    require(seeds.stop <= 2**32, f"seeds end at {2**32 - 1}; lower --start-seed or --num-seeds")
+    seeds: Sequence[int] = range(args.start_seed, args.start_seed + args.num_seeds)
+    require(seeds[-1] < 2**32, f"seeds end at {2**32 - 1}; lower --start-seed or --num-seeds")
+    seeds = list(dict.fromkeys(args.seeds)) if getattr(args, "seeds", None) else seeds
     require(
         len(seeds) * len(env_ids) * _grid.size(axes) <= _MOST_RUNS,
         f"a sweep has at most {_MOST_RUNS:,} runs; lower --num-seeds{', or shorten --grid' * bool(axes)}",

@@ -64,6 +64,8 @@ class Args:
     """With --run-dir, play the snapshot from this step, or the best one: --snapshot best."""
     inspect: bool = False
     """Record the first episode with the network's input, and what it makes of each action."""
+    max_episode_frames: int | None = None
+    """Cut an Atari game after this many frames; 18000 is the papers' five minutes. None: the run's."""
 
 
 def enjoy(args: Args) -> Evaluation:
@@ -126,7 +128,7 @@ def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
 def _settings(args: Args, args_class: Any, model: models.Model) -> Any:
     """The script's `Args`: its defaults, then the model's flags, then the ones given here."""
     names = {field.name for field in dataclasses.fields(args_class)}
-    shared = ("env_id", "seed", "eval_episodes", "eval_epsilon", *LEVEL_FLAGS)
+    shared = ("env_id", "seed", "eval_episodes", "eval_epsilon", "max_episode_frames", *LEVEL_FLAGS)
     given = {name: getattr(args, name) for name in shared if getattr(args, name) is not None}
     for name in given:
         require(name in names, f"{config.flag(name)} does not apply to this model, whose script has no such flag")
@@ -140,6 +142,8 @@ def _settings(args: Args, args_class: Any, model: models.Model) -> Any:
     checks.between(settings, 0, 2**32 - 1, "seed")
     checks.between(settings, 1, 1_000_000, "eval_episodes")
     checks.between(settings, 0, 1, *{"eval_epsilon"} & names)
+    if args.max_episode_frames is not None:
+        atari.Protocol.of(vars(settings)).check()
     return settings
 
 

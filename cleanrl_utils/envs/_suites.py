@@ -1,6 +1,6 @@
 """What differs between families of games. A run's suite follows from its `--env-id`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cleanrl_utils.envs import ids
 from cleanrl_utils.errors import UsageError
@@ -27,6 +27,12 @@ def identify(env_id: str) -> tuple[Suite, str]:
         return PROCGEN, name
     rom = ids._atari_roms().get(ids._split_atari(env_id)[0])
     return (ATARI, rom) if rom else (OTHER, env_id)
+
+
+def of(args: Any) -> Suite:
+    """The suite of a run, with room for games that `--max-episode-frames` lets go on for longer."""
+    suite, frames = identify(args.env_id)[0], getattr(args, "max_episode_frames", 0)
+    return suite._replace(max_steps=frames // 4) if frames > 108_000 else suite
 
 
 def rules(env_id: str) -> dict[str, object]:

@@ -8,7 +8,7 @@ import ale_py
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils import video
+from cleanrl_utils import checks, video
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.envs.pool import PoolEnv, import_envpool
 
@@ -29,6 +29,7 @@ class Protocol(NamedTuple):
     fire_reset: bool = True
     noop_max: int = NOOP_MAX
     full_action_space: bool = False
+    max_episode_frames: int = MAX_FRAMES
 
     @classmethod
     def of(cls, flags: dict[str, Any]) -> "Protocol":
@@ -41,16 +42,28 @@ class Protocol(NamedTuple):
 
     @property
     def max_steps(self) -> int:
-        return min(MAX_STEPS, (MAX_FRAMES - self.noops) // FRAME_SKIP)
+        """The whole steps that fit in `max_episode_frames`, beside the no-ops."""
+        return (self.max_episode_frames - max(NOOP_MAX, self.noop_max)) // FRAME_SKIP
+
+    def check(self) -> None:
+        checks.between(self, 0, 1000, "noop_max")
+        # A life can open with three steps that are not the agent's, and EnvPool counts frames in 32 bits.
+        checks.between(self, max(NOOP_MAX, self.noop_max) + 4 * FRAME_SKIP, 10**9, "max_episode_frames")
 
 
 STANDARD = Protocol()
 
 
-def make_game(env_id: str, full_action_space: bool = False) -> gym.Env:
-    """The bare emulator: one frame a step, with sticky actions if the id has them."""
+def make_game(
+    env_id: str, full_action_space: bool = False, max_frames: int = MAX_FRAMES, grey: bool = False
+) -> gym.Env:
+    """The bare emulator: one frame a step, with sticky actions if the id has them.
+
+    `grey` gives the emulator's own grey frames, from which EnvPool starts too. Videos stay in colour.
+    """
     game = atari_game(env_id)
     options: dict[str, Any] = {"repeat_action_probability": game.sticky_actions, "full_action_space": full_action_space}
+    options |= {"obs_type": "grayscale" if grey else "rgb", "max_num_frames_per_episode": max_frames}
     return gym.make(f"ALE/{game.name}-v5", frameskip=1, render_mode="rgb_array", **options)
 
 
@@ -110,11 +123,17 @@ def _edit(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol = STANDA
     from stable_baselines3.common import atari_wrappers as wrappers
 
     game = atari_game(env_id)
+    with thunk() as env:
+        emulator: Any = env.unwrapped
+    if is_grey := emulator.observation_space.shape == (210, 160):
+        shrinking: list[Any] = [(gym.wrappers.ResizeObservation, {"shape": (84, 84)})]
+    else:
+        shrinking = [(gym.wrappers.ReshapeObservation, {"shape": (84, 84)})]
+        shrinking += [(wrappers.WarpFrame, {"width": 84, "height": 84})]
     imitated: list[tuple[Any, dict[str, Any]]] = [
         (ReportGames, {}),
         (gym.wrappers.FrameStackObservation, {"stack_size": 4, "padding_type": "reset"}),
-        (gym.wrappers.ReshapeObservation, {"shape": (84, 84)}),
-        (wrappers.WarpFrame, {"width": 84, "height": 84}),
+        *shrinking,
         *[(wrappers.ClipRewardEnv, {})] * protocol.clip_rewards,
         *[(wrappers.FireResetEnv, {})] * (protocol.fire_reset and _inspect(game.name, protocol.full_action_space)[0]),
         *[(wrappers.EpisodicLifeEnv, {})] * protocol.episodic_life,
@@ -125,20 +144,20 @@ def _edit(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol = STANDA
         (ale_py.AtariEnv, {}),
     ]
     passive = (video.RecordVideo, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
-    with thunk() as env:
-        layer: Any = env
-        for kind, options in imitated:
-            while type(layer) in passive:
-                layer = layer.env
-            if type(layer) is not kind:
-                return f"{type(layer).__name__} where {kind.__name__} would be"
-            changed = [name for name, value in options.items() if getattr(layer, name) != value]
-            changed += sorted(vars(layer).keys() & {"step", "reset", "observation", "reward"})
-            if changed:
-                return f"{kind.__name__} has another {changed[0].lstrip('_')}"
-            layer = getattr(layer, "env", layer)
+    layer: Any = env
+    for kind, options in imitated:
+        while type(layer) in passive:
+            layer = layer.env
+        if type(layer) is not kind:
+            return f"{type(layer).__name__} where {kind.__name__} would be"
+        changed = [name for name, value in options.items() if getattr(layer, name) != value]
+        changed += sorted(vars(layer).keys() & {"step", "reset", "observation", "reward"})
+        if changed:
+            return f"{kind.__name__} has another {changed[0].lstrip('_')}"
+        layer = getattr(layer, "env", layer)
     usual = {"frameskip": 1, "repeat_action_probability": game.sticky_actions, "render_mode": None}
-    usual["full_action_space"] = protocol.full_action_space
+    usual |= {"full_action_space": protocol.full_action_space, "obs_type": "grayscale" if is_grey else "rgb"}
+    usual["max_num_frames_per_episode"] = protocol.max_episode_frames
     usual, given = gym.spec(f"ALE/{game.name}-v5").kwargs | usual, layer.spec.kwargs | {"render_mode": None}
     return next((f"the game has another {name}" for name in given if given[name] != usual.get(name)), "")
 

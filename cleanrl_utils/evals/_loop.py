@@ -1,7 +1,8 @@
 """The one evaluation loop. A script's `make_envs` gives the games, and its `make_policy` the actions."""
 
 import copy
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -15,7 +16,9 @@ from cleanrl_utils.envs.pool import PoolEnv
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, playing
 from cleanrl_utils.system import signals
+from cleanrl_utils.system._console import say
 
+_LINE_SECONDS = 30  # between lines of progress
 Show = Callable[[Any], None]
 Watch = Callable[[Any, np.ndarray, np.ndarray, float], None]  # the games, observations, actions and the last raw reward
 
@@ -53,9 +56,10 @@ def play(
     `watch` sees each decision in the first game.
     """
     require(args.eval_episodes >= 1, f"--eval-episodes must be 1 or more, not {args.eval_episodes}")
-    suite, args = suite or _suites.identify(args.env_id)[0], for_evaluation(args)
+    suite, args = suite or _suites.of(args), for_evaluation(args)
     seeds = seeding.derive(args.seed, args.eval_episodes, "evaluation")
     evaluation, at_once = Evaluation(), 1 if show else suite.games_at_once
+    last_line = time.monotonic()
     for first in range(0, len(seeds), at_once):
         own_seeds, tables = seeds[first : first + at_once], []
         with playing(network) as device, ExitStack() as stack:
@@ -66,7 +70,11 @@ def play(
                 if video_name is not None and first == start == 0:
                     envs = video.RecordFirstEnv(envs, video_name, episodes=1)
                 tables.append(_Table(stack.enter_context(closing(envs)), table_seeds, start, suite))
-            _play_out(tables, script.make_policy(args, network, own_seeds), device, show, None if first else watch)
+            policy = script.make_policy(args, network, own_seeds)
+            for step, going in enumerate(_play_out(tables, policy, device, show, None if first else watch)):
+                if time.monotonic() - last_line >= _LINE_SECONDS:
+                    last_line, over = time.monotonic(), first + len(own_seeds) - going
+                    say(f"evaluating: {over} of {len(seeds)} games over, {going} at step {step:,}")
         for table in tables:
             evaluation.add(list(zip(table.returns.tolist(), table.lengths.tolist(), table.cut.tolist(), strict=True)))
             evaluation.levels += table.levels
@@ -83,7 +91,8 @@ def for_evaluation(args: Any) -> Any:
 
 def _play_out(
     tables: list["_Table"], policy: Any, device: torch.device, show: Show | None, watch: Watch | None
-) -> None:
+) -> Iterator[int]:
+    """Before each step, gives the number of games that are still going."""
     first, score = tables[0], 0.0
     while tables := [table for table in tables if table.going.any()]:
         signals.raise_if_received()
@@ -91,6 +100,7 @@ def _play_out(
             show(tables[0].envs.render()[0])
         rows = [(table.obs[table.going], table.games[table.going], table.firsts[table.going]) for table in tables]
         obs, games, firsts = map(np.concatenate, zip(*rows, strict=True))
+        yield len(games)
         actions = act(policy, torch.from_numpy(obs).to(device), games, firsts)
         if watch and first.going[0]:
             earlier, score = score, first.score()

@@ -13,7 +13,7 @@ from cleanrl_utils.report._versions import Version
 
 # Runs from before these flags existed had these values.
 ATARI_RULES = {"episodic_life": True, "clip_rewards": True, "fire_reset": True, "noop_max": 30}
-ATARI_RULES |= {"full_action_space": False}
+ATARI_RULES |= {"full_action_space": False, "max_episode_frames": 108_000}
 PROTOCOL_FLAGS = ("total_timesteps", "distribution_mode", "num_levels", *ATARI_RULES)
 EVALUATION_FLAG = "eval_epsilon"  # it changes evaluation scores, and no others
 Series = tuple[np.ndarray, np.ndarray]  # steps in ascending order, and a value at each

@@ -62,7 +62,7 @@ def sources() -> list[Source]:
     all_levels = Agent("OpenAI PPO, easy", procgen["all_levels"], {})
     few_levels = Agent("OpenAI PPO, 200 easy levels", procgen["200_levels_train"], procgen["200_levels_test"])
     rules = {"sticky_actions": 0.25, "episodic_life": False, "clip_rewards": True, "fire_reset": False}
-    rules |= {"noop_max": 0, "full_action_space": False}
+    rules |= {"noop_max": 0, "full_action_space": False, "max_episode_frames": 108_000}
     agents = [Agent(f"Dopamine {name}", curves, {}) for name, curves in atari.items()]
     return [
         Source(_suites.PROCGEN, "OpenAI", openai, {"distribution_mode": "easy", "num_levels": 0}, [all_levels]),

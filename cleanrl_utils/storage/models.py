@@ -20,7 +20,13 @@ from cleanrl_utils.system import files
 
 SUFFIX = ".cleanrl_model"
 # Those installed, which play a model that comes without its own.
-SCRIPTS = {"dqn": "dqn_atari", "pqn": "pqn_atari", "ppo": "ppo_procgen", "ppo_lstm": "ppo_procgen_lstm"}
+SCRIPTS = {
+    "dqn": "dqn_atari",
+    "pqn": "pqn_atari",
+    "rainbow": "rainbow_atari",
+    "ppo": "ppo_procgen",
+    "ppo_lstm": "ppo_procgen_lstm",
+}
 
 
 class Model(NamedTuple):
