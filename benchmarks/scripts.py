@@ -5,6 +5,7 @@ A new script needs no entry here: a setting applies to every script that has a f
 
 import dataclasses
 import importlib
+import re
 import tomllib
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +16,12 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def names() -> list[str]:
     return tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
+
+
+def der_flags() -> list[str]:
+    """Those that `make atari-100k` trains with."""
+    (flags,) = re.findall(r"^DER := (.*)", (ROOT / "Makefile").read_text().replace("\\\n", ""), re.MULTILINE)
+    return flags.split()
 
 
 def load(name: str) -> ModuleType:

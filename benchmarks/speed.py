@@ -17,10 +17,11 @@ from cleanrl_utils import config
 from cleanrl_utils.system import markdown
 
 # Multiply-adds x 2 of the convolutions and linear layers, for one step's share of acting and learning.
-FLOP_PER_STEP = {"dqn": 564e6, "pqn": 217e6, "ppo": 602e6, "ppo_lstm": 612e6}
+FLOP_PER_STEP = {"dqn": 564e6, "pqn": 217e6, "rainbow": 856e6, "der": 444e6, "ppo": 602e6, "ppo_lstm": 612e6}
 PEERS = ("dqn", "ppo")  # the algorithms that Stable-Baselines3 has
-SIBLINGS = {"pqn": "dqn", "ppo_lstm": "ppo"}  # the others are held against our own script for the same games
-SCRIPTS = {re.sub("_(atari|procgen)", "", name): name for name in scripts.names()}
+# The others are held against our own script for the same games.
+SIBLINGS = {"pqn": "dqn", "rainbow": "dqn", "der": "dqn", "ppo_lstm": "ppo"}
+SCRIPTS = {re.sub("_(atari|procgen)", "", name): name for name in scripts.names()} | {"der": "rainbow_atari"}
 PHASES = ("environments", "acting", "learning")
 
 
@@ -41,7 +42,9 @@ class Workload:
 
     @property
     def gradient_steps(self) -> int:
-        return (self.total - self.learning_starts) // 4 if self.algorithm == "dqn" else self.total // 2048 * 3
+        if not self.learning_starts:
+            return self.total // 2048 * 3
+        return (self.total - self.learning_starts) // (1 if self.algorithm == "der" else 4)
 
 
 @dataclass
@@ -71,7 +74,7 @@ class Contender:
             marks = summary["marks"] if self.is_peer else measure.logged_marks(folder)
             if not self.is_peer:
                 self.split = " / ".join(f"{share:.0%}" for share in measure.shares(folder, PHASES, work.warm_until))
-        if work.algorithm in PEERS and summary["gradient_steps"] != work.gradient_steps:
+        if (work.algorithm in PEERS or work.learning_starts) and summary["gradient_steps"] != work.gradient_steps:
             raise RuntimeError(f"{self.name} made {summary['gradient_steps']} updates, not {work.gradient_steps}")
         steady = measure.rates(marks, work.warm_until)
         self.rates += steady
@@ -94,7 +97,10 @@ def our_command(work: Workload) -> list[object]:
     settings = {"start_e": 0.01, "log_every": work.window}  # epsilon as for nine tenths of a real run
     if "procgen" in name:
         settings |= {"num_steps": work.window // 64, "num_minibatches": work.window // 2048}
-    return [*shlex.split(config.command_line([f"{name}.py"], scripts.flags_of(scripts.load(name), **settings)))]
+    recipe = [*scripts.der_flags(), "--no-save-model"] if work.algorithm == "der" else []
+    return [
+        *shlex.split(config.command_line([f"{name}.py", *recipe], scripts.flags_of(scripts.load(name), **settings)))
+    ]
 
 
 def contenders(algorithm: str, device: str, all_peers: bool) -> list[Contender]:

@@ -1,4 +1,4 @@
-"""Drop-in layers and layouts. They compute what the plain ones do, and save the same state dict."""
+"""Faster layers and layouts. They compute what the plain ones do, and save the same state dict."""
 
 import torch
 import torch.nn.functional as F

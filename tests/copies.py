@@ -38,7 +38,7 @@ def _run(script, algorithm, run_dir, flags):
 
 def from_docs(name, *more_edits):
     """The copy that the manual calls `name`: its `cp`, the files beside it, and its diff."""
-    pages = "\n".join((ROOT / "docs" / page).read_text() for page in ("your-own-idea.md", "worked-edits.md"))
+    pages = (ROOT / "docs" / "your-own-idea.md").read_text()
     (section,) = (section for section in pages.split("\n## ") if re.search(rf"cp \S+ {name}\n", section))
     for content, file in re.findall(r"```python\n(# (\S+\.py)\n.*?)```", section, re.DOTALL):
         Path(file).write_text(content)

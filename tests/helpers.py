@@ -20,11 +20,18 @@ import dqn_atari
 import ppo_procgen
 import ppo_procgen_lstm
 import pqn_atari
+import rainbow_atari
 from cleanrl_utils import config
 from cleanrl_utils.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = {"dqn": dqn_atari, "pqn": pqn_atari, "ppo": ppo_procgen, "ppo_lstm": ppo_procgen_lstm}
+SCRIPTS = {
+    "dqn": dqn_atari,
+    "pqn": pqn_atari,
+    "rainbow": rainbow_atari,
+    "ppo": ppo_procgen,
+    "ppo_lstm": ppo_procgen_lstm,
+}
 SMALL = {
     "dqn": dict(total_timesteps=160, learning_starts=80, buffer_size=120, num_envs=2, batch_size=4, log_every=40)
     | dict(target_network_frequency=20, eval_episodes=2, cuda=False),
@@ -32,6 +39,7 @@ SMALL = {
     | dict(eval_episodes=2, cuda=False),
 }
 SMALL |= {"pqn": SMALL["ppo"] | dict(num_envs=2), "ppo_lstm": SMALL["ppo"] | dict(lstm_size=16)}
+SMALL["rainbow"] = SMALL["dqn"] | dict(network="small", hidden_size=32)
 
 
 def small_args(algorithm, **flags):

@@ -3,26 +3,27 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import summary, train
+from helpers import episodes, summary, train
 
 import dqn_atari
 import pqn_atari
+import rainbow_atari
 from cleanrl_utils import enjoy
 from cleanrl_utils.envs import _suites, atari, finished_episodes
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.evals import dqn_eval
+from cleanrl_utils.evals import _loop, dqn_eval
 from cleanrl_utils.huggingface import model_card
 
 
 @pytest.fixture
-def twins(monkeypatch):
+def twins():
     """One game on each back end. A single no-op removes the only randomness."""
 
-    def make(env_id, max_steps=atari.MAX_STEPS, **flags):
-        monkeypatch.setattr(atari, "MAX_STEPS", max_steps)
+    def make(env_id, max_steps=atari.MAX_STEPS, script=dqn_atari, **flags):
+        flags = {"noop_max": 1, "max_episode_frames": 30 + 4 * max_steps} | flags
         pool, wrapped = (
-            dqn_atari.make_envs(dqn_atari.Args(env_id=env_id, env_backend=backend, **{"noop_max": 1} | flags), [0])
+            script.make_envs(script.Args(env_id=env_id, env_backend=backend, **flags), [0])
             for backend in ("envpool", "gymnasium")
         )
         assert isinstance(pool, atari.AtariPool)
@@ -63,6 +64,19 @@ def test_back_ends_agree_on_frames_lives_and_scores(twins, env_id, lives):
     assert games[0][1] == steps  # the steps that start a life are not the agent's
     assert games[0][0] == clipped if env_id == "Breakout" else games[0][0] >= 5 * clipped > 0
     assert distance(obs, expected) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("env_id", "flags"),
+    [("Zaxxon", {}), ("Robotank", {"max_steps": 150}), ("BattleZone", {}), ("Breakout", {"fire_reset": False})],
+)
+def test_rainbow_s_back_ends_give_the_very_same_frames_in_games_that_flicker(twins, env_id, flags):
+    pool, wrapped = twins(env_id, script=rainbow_atari, **flags)
+    assert np.array_equal(pool.reset()[0], wrapped.reset()[0]) and wrapped.render()[0].shape == (210, 160, 3)
+    for action in np.random.default_rng(0).integers(pool.single_action_space.n, size=(400, 1)):
+        (*ours, infos), (*expected, expected_infos) = pool.step(action), wrapped.step(action)
+        assert all(map(np.array_equal, ours, expected))
+        assert not ours[3][0] or np.array_equal(infos["final_obs"][0], expected_infos["final_obs"][0])
 
 
 DOPAMINE = {"episodic_life": False, "fire_reset": False, "noop_max": 0}
@@ -157,6 +171,31 @@ def test_time_limit_truncates_with_the_true_last_frame(twins):
 def test_a_game_is_at_most_108000_frames():
     assert 107_990 < atari.NOOP_MAX + atari.MAX_STEPS * atari.FRAME_SKIP <= 108_000
     assert dqn_atari.make_envs(dqn_atari.Args(num_envs=1)).pool.config["max_episode_steps"] == atari.MAX_STEPS
+
+
+def test_the_frame_cap_holds_in_training_evaluation_and_enjoy():
+    flags = dict(env_id="Freeway", max_episode_frames=230, learning_starts=150)  # it has no FIRE
+    run = train("dqn", **flags, save_model=True)
+    assert [length for _, _, length in episodes(run)] == summary(run)["evaluation"]["lengths"] == [50, 50]
+    played = enjoy.enjoy(enjoy.Args(run_dir="run", max_episode_frames=430, cuda=False))
+    assert (played.lengths, played.cut) == ([100, 100], [True, True])
+    with pytest.raises(UsageError, match="--max-episode-frames must be"):
+        enjoy.enjoy(enjoy.Args(run_dir="run", max_episode_frames=0))
+
+
+def test_a_game_may_be_longer_than_108000_frames(twins):
+    pool, wrapped = twins("Pong", max_episode_frames=400_030)
+    assert pool.pool.config["max_episode_steps"] == wrapped.envs[0].get_wrapper_attr("_max_episode_steps") == 100_000
+    assert emulator(wrapped).getInt("max_num_frames_per_episode") == 400_030
+    assert _suites.of(dqn_atari.Args(max_episode_frames=400_030)).max_steps > 100_000
+
+
+def test_a_long_evaluation_shows_its_progress(monkeypatch, capsys):
+    monkeypatch.setattr(_loop, "_LINE_SECONDS", 0)
+    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(games_at_once=2))
+    train("rainbow", env_id="Freeway", max_episode_frames=70, total_timesteps=2, save_model=True, eval_episodes=3)
+    said = capsys.readouterr().out
+    assert "evaluating: 0 of 3 games over, 2 at step 9\n" in said and "2 of 3 games over, 1 at step 9\n" in said
 
 
 @pytest.mark.parametrize("extra_steps", [1, 2, 3])

@@ -121,6 +121,20 @@ BAD = {
         ("--tau 0", "--tau"),
         ("--end-e 2", "--end-e"),
         ("--noop-max -1", "--noop-max"),
+        ("--max-episode-frames 0", "--max-episode-frames must be from 46"),
+    ],
+    "rainbow": [
+        ("--env-id coinrun", "use ppo_procgen.py"),
+        ("--buffer-size 10", "--buffer-size must be"),
+        ("--n-atoms 1", "--n-atoms"),
+        ("--n-atoms 1e5", "GB of memory.*lower --n-atoms"),
+        ("--hidden-size 1e7", "GB of memory.*lower --hidden-size"),
+        ("--v-min 10", "--v-min must be below"),
+        ("--prioritized-replay-alpha -1", "--prioritized-replay-alpha"),
+        ("--prioritized-replay-beta 2", "--prioritized-replay-beta"),
+        ("--prioritized-replay-eps 0", "--prioritized-replay-eps"),
+        ("--max-grad-norm 0", "--max-grad-norm"),
+        ("--noop-max 500 --max-episode-frames 500", "--max-episode-frames must be from 516"),
     ],
     "pqn": [
         ("--env-id Pong-v5", "ambiguous"),
@@ -164,7 +178,7 @@ BAD = {
 )
 def test_bad_input_is_refused_before_any_folder_or_game(algorithm, line, cause, monkeypatch, capsys):
     Path("file").write_text("text")
-    small = "--no-cuda --buffer-size 1000" if algorithm == "dqn" else "--no-cuda"
+    small = "--no-cuda --buffer-size 1000" if algorithm in ("dqn", "rainbow") else "--no-cuda"
     assert re.search(cause, refusal(SCRIPTS[algorithm], f"{small} {line}", monkeypatch, capsys))
 
 

@@ -50,6 +50,11 @@ def test_a_dqn_step_is_two_uploads_two_launches_and_one_wait(graphs, train_frequ
     assert set(steps[43:]) == {(2, 2 * graphs, 1)}  # past the checks of the 32nd calls
 
 
+def test_a_rainbow_step_waits_once_more_for_its_priorities(monkeypatch):
+    flags = dict(num_envs=8, total_timesteps=480, log_every=10**6, batch_size=2)
+    assert set(traffic("rainbow", monkeypatch, cuda_graphs=True, **flags)[43:]) == {(2, 2, 2)}
+
+
 @pytest.mark.parametrize(("algorithm", "uploads"), [("ppo", 1), ("pqn", 1), ("ppo_lstm", 2)])
 def test_a_rollout_s_step_is_its_uploads_one_launch_and_one_wait(algorithm, uploads, monkeypatch):
     steps = traffic(algorithm, monkeypatch, cuda_graphs=True, num_envs=2, num_steps=30, total_timesteps=60)
@@ -58,7 +63,8 @@ def test_a_rollout_s_step_is_its_uploads_one_launch_and_one_wait(algorithm, uplo
 
 @pytest.mark.parametrize(
     ("algorithm", "flags"),
-    [("dqn", dict(double_q=True, huber_loss=True, n_step=3, tau=0.5)), ("ppo", dict(pool_head=True, target_kl=1.0))],
+    [("dqn", dict(double_q=True, huber_loss=True, n_step=3, tau=0.5)), ("ppo", dict(pool_head=True, target_kl=1.0))]
+    + [("rainbow", flags) for flags in (dict(augment=True, max_grad_norm=1), dict(noisy=False, distributional=False))],
 )
 def test_the_scripts_own_options_keep_their_graphs(algorithm, flags, gpu, capsys):
     graphed, eager = (train(algorithm, f"run{on}", **ON_GPU, **flags, cuda_graphs=on) for on in (True, False))

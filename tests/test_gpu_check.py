@@ -54,3 +54,4 @@ def test_a_failing_contender_leaves_the_other_rows(monkeypatch):
     table = Path("table.md").read_text()
     assert "DQN, onefile-rl | FAILED: out of memory" in table and "PPO, onefile-rl | 40 (40 to 40) | 4.00x" in table
     assert "PQN, onefile-rl | 40 (40 to 40) |  |" in table and "| 40 (40 to 40) | 1.00x our PPO |" in table
+    assert "RAINBOW, onefile-rl | 40" in table and "DER, onefile-rl | 40" in table

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from copies import edited
-from helpers import network, train, video_frames
+from helpers import SCRIPTS, network, small_args, spaces, train, video_frames, weights
 
 from cleanrl_utils import enjoy
 from cleanrl_utils.enjoy import _inspector, _slide
@@ -41,6 +41,17 @@ def test_atari_shows_each_action_s_value_and_the_raw_score(drawn, monkeypatch):
     left, top, right, bottom = _slide.TALL[0]
     colour = frames[0][top:bottom, left:right].mean((0, 1))
     np.testing.assert_allclose(colour, moments[0].screen.mean((0, 1)), atol=4)
+
+
+def test_rainbow_shows_expected_values_without_noise_and_its_frames(drawn):
+    run = train("rainbow", max_episode_frames=70, total_timesteps=2)
+    enjoy.enjoy(enjoy.Args(run_dir="run", inspect=True, eval_episodes=1, cuda=False))
+    q_network = SCRIPTS["rainbow"].make_network(small_args("rainbow"), spaces("rainbow")).requires_grad_(False)
+    q_network.load_state_dict(weights(run))
+    moments = [call[0] for call in drawn]
+    probs = q_network.eval().logits(torch.from_numpy(np.stack([moment.obs for moment in moments]))).softmax(2)
+    np.testing.assert_allclose([moment.numbers for moment in moments], probs @ torch.linspace(-10, 10, 51), atol=1e-5)
+    assert len(moments) == 8 and moments[0].heading == "Value of each action" and "Now" in moments[0].tiles
 
 
 def test_a_recurrent_agent_shows_probabilities_and_plays_as_it_does_unwatched(drawn, monkeypatch):

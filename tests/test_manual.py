@@ -1,6 +1,7 @@
 """The manual's edits, applied to the real scripts."""
 
 import csv
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -8,23 +9,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from copies import from_docs
-from helpers import python, random_batch, scalars, spaces, state, stop_at, summary, train, weights
+from copies import edited, from_docs
+from helpers import ROOT, python, scalars, state, stop_at, summary, train, weights
 
 from cleanrl_utils import enjoy
 from cleanrl_utils.errors import Stopped
 from cleanrl_utils.report import __main__ as report
-from cleanrl_utils.run import Run
-from cleanrl_utils.storage import checkpoint
 
 
-@pytest.mark.parametrize(
-    ("name", "algorithm", "updates"),
-    [("per_atari.py", "per", 30), ("c51_atari.py", "c51", 30), ("ppo_aux.py", "ppo", 12)],
-)
-def test_a_copy_trains_stops_resumes_plays_uploads_and_is_reported(name, algorithm, updates, hub, monkeypatch):
-    script, stem = from_docs(name), Path(name).stem
-    flags = {"total_timesteps": 200, "eval_epsilon": 0.5} if "atari" in name else {"total_timesteps": 192}
+@pytest.mark.parametrize(("stem", "algorithm", "updates"), [("my_idea", "mine", 30), ("ppo_aux", "ppo", 12)])
+def test_a_copy_trains_stops_resumes_plays_uploads_and_is_reported(stem, algorithm, updates, hub, monkeypatch):
+    if stem == "ppo_aux":
+        script, flags = from_docs("ppo_aux.py"), {"total_timesteps": 192}
+    else:
+        script = edited("rainbow", ('"rainbow"', '"mine"'), ("nn.ReLU(), linear", "nn.SiLU(), linear"))
+        flags = {"total_timesteps": 200, "eval_epsilon": 0.5}
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         stop_at(160, patch, signal.SIGINT)
         script.run("runs/copy", save_model=True, **flags)
@@ -56,33 +55,10 @@ def test_the_kl_penalty_is_logged_and_changes_learning_unless_it_is_zero():
     assert not torch.equal(weights(run)["actor.weight"], plain["actor.weight"])
 
 
-def test_priorities_survive_two_resumes(monkeypatch):
-    monkeypatch.setattr(checkpoint, "CHUNK_ITEMS", 16)  # so that whole chunks change after they were saved
-    script, seen, start, finish = from_docs("per_atari.py"), [], Run.start, Run.finish
-
-    def note(run):
-        seen.append(run._parts["replay"].steps.data["priority"].copy())
-
-    monkeypatch.setattr(Run, "start", lambda run, *a, **k: (start(run, *a, **k), note(run)))
-    monkeypatch.setattr(Run, "finish", lambda run: (note(run), finish(run)))
-    for steps in (120, 160, 200):
-        script.run(total_timesteps=steps, buffer_size=400)
-    _, first, first_again, second, second_again, _ = seen
-    assert np.array_equal(first, first_again) and np.array_equal(second, second_again)
-    assert (first[:112] != second[:112]).sum() > 10
-
-
-def test_c51_projects_as_the_paper_s_loop_does():
-    script, batch = from_docs("c51_atari.py"), random_batch("dqn", 6)
-    batch = batch._replace(rewards=torch.tensor([0, 1, -1, 0.4, 15, 1]), discounts=torch.tensor([0.99] * 5 + [0]))
-    network = script.QNetwork(spaces("dqn"))
-    probs = network.log_probs(batch.next_obs).exp()[range(6), network(batch.next_obs).argmax(1)].detach().numpy()
-    expected = np.zeros((6, 52))
-    for row, atom in np.ndindex(6, 51):
-        place = (np.clip(float(batch.rewards[row] + batch.discounts[row] * (atom * 0.4 - 10)), -10, 10) + 10) / 0.4
-        expected[row, int(place)] += probs[row, atom] * (1 - place % 1)
-        expected[row, int(place) + 1] += probs[row, atom] * (place % 1)
-    np.testing.assert_allclose(script.td_target(network, network, batch, False), expected[:, :51], atol=1e-5)
+def test_the_example_of_a_priority_ring():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "rainbow.md").read_text(), re.DOTALL)
+    exec(code, names := {})
+    assert names["drawn"].tolist() == np.repeat([4, 5, 6, 7], 8).tolist() and set(names["chances"]) == {0.25}
 
 
 @pytest.mark.parametrize("minibatch", [32, 64])

@@ -63,11 +63,13 @@ def crash_at(step, monkeypatch, **flags):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "steps"), [("dqn", [46, 90, 136]), ("pqn", [48, 96]), ("ppo", [64, 96]), ("ppo_lstm", [64, 96])]
+    ("algorithm", "steps"),
+    [("dqn", [46, 90, 136]), ("rainbow", [46, 90, 136]), ("pqn", [48, 96]), ("ppo", [64, 96]), ("ppo_lstm", [64, 96])],
 )
 def test_a_snapshot_holds_the_weights_of_its_step_and_changes_nothing(algorithm, steps, toy_games):
-    flags = {"pqn": {"anneal_lr": False, "exploration_fraction": 0}, "dqn": {"exploration_fraction": 0}}
-    flags = flags.get(algorithm, {}) | ({"learning_starts": 8, "train_frequency": 16} if algorithm == "dqn" else {})
+    replay = {"exploration_fraction": 0, "learning_starts": 8, "train_frequency": 16}
+    flags = {"pqn": {"anneal_lr": False, "exploration_fraction": 0}, "dqn": replay}
+    flags = (flags | {"rainbow": replay | {"prioritized_replay_beta": 1}}).get(algorithm, {})
     run = train(algorithm, save_every=45, **flags)
     assert names() == set(map(str, steps)) and not (run / "evaluations.csv").exists()
     assert same(snapshot(steps[0]), dict(weights(train(algorithm, "short", **flags, total_timesteps=steps[0]))))

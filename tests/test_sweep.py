@@ -93,6 +93,15 @@ def test_bad_sweeps_are_refused(flags, cause):
     assert not Path("runs").exists()
 
 
+def test_seeds_can_be_listed(capsys):
+    words = ["--env-ids", "Pong", "--command", "python x.py", "--workers", "0", "--seeds", "7", "2", "7"]
+    benchmark.sweep(words)
+    assert [line.split()[5] for line in capsys.readouterr().out.splitlines()] == ["7", "2"]
+    for more in (["-1"], ["--num-seeds", "2"]):
+        with pytest.raises(UsageError, match="--seeds"):
+            benchmark.sweep(words + more)
+
+
 def test_cleanrl_s_flags_that_have_a_meaning_here_work():
     flags = ["--slurm-gpus-per-task", "2", "--slurm-ntasks", "1", "--auto-tag", "False"]
     assert benchmark.parse(["--env-ids", "Pong", "--command", "x", *flags]).slurm_gpus == 2

@@ -85,6 +85,7 @@ def test_run_folder_and_that_watching_changes_nothing(algorithm, capsys):
     ("algorithm", "flags"),
     [
         ("dqn", {}),
+        ("rainbow", {"augment": True}),
         ("dqn", {"env_backend": "gymnasium", "num_envs": 1}),
         ("ppo", {"num_steps": 24, "num_minibatches": 1}),
     ],

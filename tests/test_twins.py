@@ -28,6 +28,7 @@ def flags(algorithm):
     [
         ("ppo", "ppo_lstm", "Args check Agent make_network make_policy Batch sample_actions ppo_loss train"),
         ("dqn", "pqn", "Args check QNetwork make_network Batch td_loss train"),
+        ("dqn", "rainbow", "Args check make_env QNetwork make_network Batch ReplayBuffer td_target td_loss train"),
     ],
 )
 def test_definitions_of_one_name_are_the_same(one, other, own):
@@ -45,6 +46,11 @@ def test_all_that_the_recurrent_script_changes_in_ppo_s_loop_and_loss_is_about_m
             assert kind == "equal" or re.search("memory|firsts|ppo_lstm|steps=args.num_steps", lines)
 
 
+def test_rainbow_s_games_differ_from_dqn_s_only_in_when_they_turn_grey():
+    plain, rainbow = (set(definitions(name)["make_env"].splitlines()) for name in ("dqn", "rainbow"))
+    assert all(re.search("make_game|[Gg]rey|84, 84", line) for line in plain ^ rainbow)
+
+
 def test_flags_of_one_name_agree():
     def differing(one, other):
         first, second = flags(one), flags(other)
@@ -53,6 +59,10 @@ def test_flags_of_one_name_agree():
     assert differing("ppo", "ppo_lstm") == {"network", "num_minibatches"}
     assert flags("ppo_lstm").keys() ^ flags("ppo").keys() == {"lstm_size", "layer_norm"}
     assert differing("dqn", "pqn") == {"num_envs", "total_timesteps", "learning_rate"}
+    assert differing("dqn", "rainbow") == {
+        *("learning_rate", "target_network_frequency", "double_q", "n_step"),
+        *("eval_epsilon", "start_e", "end_e", "exploration_fraction"),
+    }
     common = set(itertools.takewhile(lambda name: name != "log_every", flags("dqn")))
     assert all(common <= flags(algorithm).keys() for algorithm in SCRIPTS)
     assert differing("dqn", "ppo") & common == {"seed", "capture_video"}

@@ -53,7 +53,10 @@ class Match:
         columns: dict[str, dict[str, list[float]]] = {}
         for experiment in self.experiments:
             for run in experiment.runs:
-                score = run.evaluation_score(True) if held_out else run.training_score(self.source.window(self.steps))
+                if held_out or self.source.is_evaluation:
+                    score = run.evaluation_score(held_out)
+                else:
+                    score = run.training_score(self.source.window(self.steps))
                 if score is not None and run.game in self.games:
                     columns.setdefault(experiment.name, {}).setdefault(run.game, []).append(score)
         for agent in self.source.agents:
@@ -65,11 +68,18 @@ class Match:
 
 def _nearest(run: Result) -> tuple[_published.Source, int] | None:
     """The published protocol and number of steps that are closest to the run's."""
-    sources = [source for source in _published.sources() if source.suite is run.suite]
-    if not sources:
-        return None
-    source = min(sources, key=lambda one: bool(one.protocol.get("num_levels")) != bool(run.flags.get("num_levels")))
-    return source, min(source.steps, key=lambda steps: abs(np.log(steps / max(1, run.summary["global_step"]))))
+
+    def distance(option: tuple[_published.Source, int]) -> tuple[bool, bool, float]:
+        protocol, steps = option[0].protocol, option[1]
+        return (
+            bool(protocol.get("num_levels")) != bool(run.flags.get("num_levels")),
+            bool(run.protocol.get("sticky_actions")) and not protocol.get("sticky_actions"),
+            abs(np.log(steps / max(1, run.summary["global_step"]))),
+        )
+
+    sources = [one for one in _published.sources() if one.suite is run.suite]
+    sources = [one for one in sources if _published.points(one.agents[0].training, run.game)] or sources
+    return min(((source, steps) for source in sources for steps in source.steps), key=distance, default=None)
 
 
 def window(run: Result) -> int | None:
@@ -98,7 +108,7 @@ def match(experiments: list[Experiment]) -> tuple[list[Match], list[str]]:
         if absent := sorted({game for one in found.experiments for game in one.games} - found.games.keys()):
             problems.append(
                 f"No baseline: {found.source.name} has no figures for {', '.join(absent)}, "
-                "so no normalised curve over all the games"
+                f"so no {'aggregates' if found.source.is_evaluation else 'normalised curve'} over all the games"
             )
     return matches, problems
 
@@ -106,8 +116,12 @@ def match(experiments: list[Experiment]) -> tuple[list[Match], list[str]]:
 def _advice(found: Match) -> str:
     runs, source = found.experiments[0].runs, found.source
     flags: dict[str, Any] = {
-        name: value for name, value in source.protocol.items() if runs[0].protocol.get(name) != value
+        name: value
+        for name, value in source.protocol.items()
+        if any((run.flags | run.protocol).get(name) != value for run in runs)
     }
+    if source.is_evaluation and any(run.evaluation_score() is None for run in runs):
+        flags["save_model"] = True
     words, remark = [], ""
     if flags.pop("sticky_actions", None):
         words = ["--env-id", f"ALE/{ids.AtariGame(runs[0].game, 0).name}-v5"]

@@ -162,6 +162,8 @@ class Sections:
                 "training": f"Training episodes that ended in the last {match.source.window(match.steps):,} steps",
                 "held_out": "Held-out levels, in the final evaluation",
             }
+            if match.source.is_evaluation:
+                titles = {"evaluation": "Final evaluation"}
             for split, title in titles.items():
                 if columns := match.scores(split == "held_out"):
                     caption = f"{title}, at {match.steps:,} steps. {_SPREAD} Published: {match.source.credit}."
@@ -211,7 +213,8 @@ def _beside(match: Match, columns: dict[str, dict[str, list[float]]]) -> list[li
     common = [
         g for g, run in runs.items() if run.normalize(0) is not None and all(g in one for one in columns.values())
     ]
-    for kind in ("Mean", "Median") if common else ():
+    kinds = tables.AGGREGATES if match.source.is_evaluation else ("Mean", "Median")
+    for kind in kinds if common else ():
         scores = (
             [[runs[game].normalize(score) for score in games[game]] for game in common] for games in columns.values()
         )

@@ -47,7 +47,7 @@ class _Panels:
         """Each published curve that there may be, with its name and kind."""
         own = len(self._styles)
         for match in matches:
-            for agent in match.source.agents:
+            for agent in () if match.source.is_evaluation else match.source.agents:  # curves are of training returns
                 name = f"{agent.name} (published)"
                 self._styles.setdefault(name, _drawing.published_style(len(self._styles) - own))
                 yield from ((match, agent, name, kind) for kind in (None, HELD_OUT))

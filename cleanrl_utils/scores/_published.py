@@ -1,7 +1,10 @@
-"""Published learning curves, and the protocols that they were trained under.
+"""Published results, and the protocols that they were trained under.
 
 `procgen_ppo_curves.csv` is reduced from the easy-mode logs of openai/train-procgen (MIT licence), and
 `atari_dopamine_curves.csv` from `baselines/atari/data` of google/dopamine (Apache License 2.0).
+`atari_100k_runs.csv` has the runs of Agarwal et al. (2021, arXiv:2108.13264), by way of RLE-Foundation/rllte (MIT
+licence), and `atari_100k_der_paper.csv` the means of van Hasselt et al. (2019, arXiv:1906.05243), as tabled in
+mila-iqia/spr.
 """
 
 import csv
@@ -17,7 +20,7 @@ Points = dict[int, list[float]]  # by step: a return per run, or only their mean
 
 class Agent(NamedTuple):
     name: str
-    training: dict[str, Points]  # by game, without underscores
+    training: dict[str, Points]  # by game, without underscores; or the evaluations, if its source has those
     held_out: dict[str, Points]
 
 
@@ -27,6 +30,7 @@ class Source(NamedTuple):
     credit: str
     protocol: dict[str, Any]
     agents: list[Agent]
+    is_evaluation: bool = False  # final evaluations, in place of training returns
 
     @property
     def steps(self) -> list[int]:
@@ -43,6 +47,21 @@ def points(curves: dict[str, Points], game: str) -> Points:
 
 def _rows(name: str) -> list[dict[str, str]]:
     return list(csv.DictReader(resources.files(__package__).joinpath(name).read_text().splitlines()))
+
+
+def _atari_100k() -> Source:
+    paper = {row["game"].lower(): {100_000: [float(row["score"])]} for row in _rows("atari_100k_der_paper.csv")}
+    agents: dict[str, dict[str, Points]] = defaultdict(dict, {"DER's paper": paper})
+    for row in _rows("atari_100k_runs.csv"):
+        agent, game, *runs = row.values()
+        agents[agent][game.lower()] = {100_000: [float(score) for score in runs]}
+    credit = (
+        "DER's paper has a mean for each game (van Hasselt et al. 2019, arXiv:1906.05243), and its IQM is of those. "
+        "The others are from Agarwal et al. 2021 (arXiv:2108.13264), by way of RLE-Foundation/rllte (MIT licence)"
+    )
+    rules = {"sticky_actions": 0, "episodic_life": True, "clip_rewards": True, "fire_reset": False, "noop_max": 30}
+    rules |= {"full_action_space": False, "max_episode_frames": 108_000, "eval_epsilon": 0.001}
+    return Source(_suites.ATARI, "Atari-100k", credit, rules, [Agent(*one, {}) for one in agents.items()], True)
 
 
 @functools.cache
@@ -68,4 +87,5 @@ def sources() -> list[Source]:
         Source(_suites.PROCGEN, "OpenAI", openai, {"distribution_mode": "easy", "num_levels": 0}, [all_levels]),
         Source(_suites.PROCGEN, "OpenAI", openai, {"distribution_mode": "easy", "num_levels": 200}, [few_levels]),
         Source(_suites.ATARI, "Dopamine", dopamine, rules, agents),
+        _atari_100k(),
     ]
