@@ -267,7 +267,7 @@ class QNetwork(nn.Module):
             "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
             "small": [(32, 7, 7), (64, 4, 4)],  # the DER paper's (32, 5, 5), (64, 5, 5) miss the last 9 rows
         }
-        self.network, depth, side, scale = nn.Sequential(), 4, 84, 1 / 255
+        self.network, depth, side, scale = nn.Sequential(), 4, 84, 1 / 255  # the first layer scales the pixels
         for channels, kernel, stride in convolutions[network]:
             self.network.extend([PatchConv2d(depth, channels, kernel, stride, input_scale=scale), nn.ReLU()])
             depth, side, scale = channels, (side - kernel) // stride + 1, 1

@@ -35,14 +35,17 @@ def measured(size: int, batches: int) -> list[str]:
     replay.prioritize(replay.oldest + np.arange(len(replay)), np.random.exponential(size=len(replay)))
     replay.priorities.draw(1)
 
-    other_work, microseconds = np.zeros(8_000_000), []
-    for losses in np.random.exponential(size=(batches, 1, 32)):
-        other_work += 1  # empties the caches, as an update does
-        start = time.perf_counter()
-        replay.prioritize(replay.priorities.draw((1, 32)), losses)
-        microseconds.append((time.perf_counter() - start) * 1e6)
-    median, slow = np.percentile(microseconds, [50, 95])
-    return [f"{size:,}", f"{median:.0f}", f"{slow:.0f}", f"{(held_bytes(replay) - held_bytes(plain)) / size:.1f}"]
+    def microseconds(other_work: np.ndarray) -> str:
+        times = []
+        for losses in np.random.exponential(size=(batches, 1, 32)):
+            other_work += 1
+            start = time.perf_counter()
+            replay.prioritize(replay.priorities.draw((1, 32)), losses)
+            times.append(time.perf_counter() - start)
+        return f"{np.median(times) * 1e6:.0f}"
+
+    warm, cold = microseconds(np.zeros(0)), microseconds(np.zeros(8_000_000))  # 64 MB empty the caches
+    return [f"{size:,}", warm, cold, f"{(held_bytes(replay) - held_bytes(plain)) / size:.1f}"]
 
 
 def main() -> None:
@@ -53,7 +56,7 @@ def main() -> None:
     if args.batches < 1 or min(args.sizes) < 10 * GAMES:
         parser.error(f"--batches must be 1 or more, and --sizes {10 * GAMES} or more")
     np.random.seed(1)
-    header = ["Transitions", "Draw and update 32, µs: median", "95th percentile", "Bytes a transition, beyond DQN's"]
+    header = ["Transitions", "Draw and update 32: median µs", "With emptied caches", "Bytes a transition, beyond DQN's"]
     rows = [measured(size, args.batches) for size in args.sizes]
     print(f"{measure.hardware('cpu')}.\n\n{markdown.table(header, rows)}")
 

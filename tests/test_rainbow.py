@@ -273,7 +273,9 @@ def test_a_bare_model_plays_as_its_run_did_and_needs_its_own_support():
     flags = dict(env_id="Assault", max_episode_frames=600, v_max=5)
     run = train("rainbow", **flags, save_model=True)
     (run / "rainbow_atari.cleanrl_model").rename("bare")
-    assert enjoy.enjoy(enjoy.Args(model_path="bare", eval_episodes=2, cuda=False)).as_dict() == summary(run)["evaluation"]
+    assert (
+        enjoy.enjoy(enjoy.Args(model_path="bare", eval_episodes=2, cuda=False)).as_dict() == summary(run)["evaluation"]
+    )
     with pytest.raises(UsageError, match="--v-max 5"):
         train("rainbow", "other", **flags | {"v_max": 10}, load_model="bare")
 

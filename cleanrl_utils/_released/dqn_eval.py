@@ -42,7 +42,8 @@ def evaluate(
         require(has_rules, f"{model.path} was trained under other rules, so make_env must take a `protocol`")
         make_env = functools.partial(make_env, protocol=protocol)  # type: ignore[call-arg]
     network = load(model, make_env, env_id, Model).to(device)
-    evaluation = play(network, make_env, env_id, eval_episodes, seed, epsilon, run_name if capture_video else None)
+    video_name, more_steps = run_name if capture_video else None, max(0, protocol.max_steps - Protocol().max_steps)
+    evaluation = play(network, make_env, env_id, eval_episodes, seed, epsilon, video_name, more_steps=more_steps)
     print(evaluation)
     return evaluation.returns
 
@@ -63,9 +64,10 @@ def play(
     epsilon: float,
     video_name: str | None = None,
     show: Callable[[Any], None] | None = None,
+    more_steps: int = 0,
 ) -> Evaluation:
     """Play epsilon-greedily. With `show`, games are played one by one and it is given every screen."""
     require(0 <= epsilon <= 1, f"--eval-epsilon must be from 0 to 1, not {epsilon}")
     args = SimpleNamespace(env_id=env_id, eval_episodes=episodes, seed=seed, eval_epsilon=epsilon)
-    suite = _suites.ATARI._replace(games_at_once=GAMES_AT_ONCE, max_steps=MAX_STEPS)
+    suite = _suites.ATARI._replace(games_at_once=GAMES_AT_ONCE, max_steps=MAX_STEPS + more_steps)
     return _loop.play(scripts.for_atari(make_env), args, network, video_name, show, suite)
