@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 SEED ?= 1
 STEPS ?= 8e5
-SEEDS ?= 1
+SEEDS ?= $(SEED)
 WORKERS ?= 2
 OUT ?= runs/atari-100k
 
@@ -28,11 +28,11 @@ DER := --exp-name der --network small --hidden-size 256 --noisy-std 0.1 --n-step
 	--learning-rate 1e-4 --target-network-frequency 2000 --total-timesteps 1e5 --buffer-size 1e5 \
 	--learning-starts 1600 --train-frequency 1 --no-fire-reset --save-model --eval-episodes 100
 # A game is spelled as in the suite, so that the whole study finds the runs of a narrower one.
-ENV_IDS := $(or $(addsuffix NoFrameskip-v4,$(GAMES:NoFrameskip-v4=)),atari-100k)
+ENV_IDS := $(or $(foreach game,$(GAMES),$(game)$(if $(findstring -,$(game)),,NoFrameskip-v4)),atari-100k)
 
 atari-100k: $(READY)
 	$(BIN)/python -m cleanrl_utils.benchmark --env-ids $(ENV_IDS) --seeds $(SEEDS) --workers $(WORKERS) --out "$(OUT)" \
-		--command "$(strip python rainbow_atari.py $(DER) $(FLAGS))"
+		--command "$(strip python rainbow_atari.py $(DER) $(FLAGS))" $(addprefix --code ,$(CODE))
 	$(BIN)/python -m cleanrl_utils.report "$(OUT)" --score evaluation --baselines --out "$(OUT)/report"
 
 demo: $(READY)

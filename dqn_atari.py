@@ -351,6 +351,8 @@ def td_loss(q_network: nn.Module, target_network: nn.Module, batch: Batch, args:
 def update_target(q_network: nn.Module, target_network: nn.Module, tau: float) -> None:
     for target, source in zip(target_network.parameters(), q_network.parameters(), strict=True):
         target.lerp_(source, tau)
+    for kept, buffer in zip(target_network.buffers(), q_network.buffers(), strict=True):  # such as running statistics
+        kept.copy_(buffer)
 
 
 def train(args: Args) -> None:

@@ -261,13 +261,14 @@ class QNetwork(nn.Module):
     def __init__(
         self, envs: Any, network: str, hidden_size: int, linear: Any, dueling: bool, support: Tensor | None
     ) -> None:
-        """`support` has the returns that distributions are over, if there are any."""
+        """`support` has the evenly spaced returns that distributions are over, if there are any."""
         super().__init__()
         convolutions = {  # channels, kernel and stride
             "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
             "small": [(32, 7, 7), (64, 4, 4)],  # the DER paper's (32, 5, 5), (64, 5, 5) miss the last 9 rows
         }
-        self.network, depth, side, scale = nn.Sequential(), 4, 84, 1 / 255  # the first layer scales the pixels
+        depth, side, _ = envs.single_observation_space.shape
+        self.network, scale = nn.Sequential(), 1 / 255  # the first layer scales the pixels
         for channels, kernel, stride in convolutions[network]:
             self.network.extend([PatchConv2d(depth, channels, kernel, stride, input_scale=scale), nn.ReLU()])
             depth, side, scale = channels, (side - kernel) // stride + 1, 1
@@ -279,7 +280,7 @@ class QNetwork(nn.Module):
         self.n_atoms = 1 if support is None else len(support)
         self.advantage_head = stream(int(envs.single_action_space.n) * self.n_atoms)
         self.value_head = stream(self.n_atoms) if dueling else None
-        self.register_buffer("support", support)
+        self.register_buffer("support", support, persistent=False)  # the flags set it, whatever model is loaded
         channels_last(self)
 
     def draw_noise(self) -> None:
@@ -423,7 +424,7 @@ class ReplayBuffer:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("frames", "steps", "priorities", "oldest", "max_priority")}
+        return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -444,7 +445,7 @@ def augment(obs: Tensor) -> Tensor:
 
 
 def project(returns: Tensor, probs: Tensor, support: Tensor) -> Tensor:
-    """Move distributions over `returns`, of (n, atoms), onto `support`. Two neighbours share each return's mass."""
+    """Move distributions over `returns`, of (n, atoms), onto an evenly spaced `support`. Neighbours share the mass."""
     last = len(support) - 1
     places = ((returns - support[0]) * (last / (support[-1] - support[0]))).clamp(0, last)
     distances = (places.unsqueeze(1) - torch.arange(last + 1, device=places.device).unsqueeze(1)).abs()
@@ -481,6 +482,8 @@ def td_loss(q_network: QNetwork, target_network: QNetwork, batch: Batch, args: A
 def update_target(q_network: nn.Module, target_network: nn.Module, tau: float) -> None:
     for target, source in zip(target_network.parameters(), q_network.parameters(), strict=True):
         target.lerp_(source, tau)
+    for kept, buffer in zip(target_network.buffers(), q_network.buffers(), strict=True):  # such as running statistics
+        kept.copy_(buffer)
 
 
 def train(args: Args) -> None:

@@ -35,6 +35,8 @@ def row_of(folder: Path) -> Row:
     fixed = [*config.learning_flags(recipe, ["env_id", "seed"]), "eval_episodes", "eval_epsilon"]
     others = [config.flag(name) for name in fixed if flags.get(name) != recipe[name]]
     require(not others, f"{folder} departs from the recipe in {', '.join(others)}")
+    require(saved["script"] == "rainbow_atari.py", f"{folder} was trained by {saved['script']}")
+    require(summary.get("evaluation"), f"{folder} has no evaluation; it needs --save-model")
     game = atari_game(flags["env_id"])
     require(not game.sticky_actions, f"{folder} has sticky actions")
     require(commit and not commit.endswith("-dirty"), f"{folder} was not trained from a clean commit")

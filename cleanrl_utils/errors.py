@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """Work that started and could not finish. Exit code 1."""
 
 
+class Diverged(RunError):
+    """A value is no longer finite. `Run` adds the step, and the checkpoint that is kept."""
+
+
 class Stopped(Exception):
     """A signal asked for a stop. Exit code 128 plus the signal's number, as in a shell."""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.errors import RunError
+from cleanrl_utils.errors import Diverged, RunError
 from cleanrl_utils.ring import Ring
 
 _BLOCK = 256  # slots
@@ -20,21 +20,33 @@ class PriorityRing(Ring):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity, np.dtype(np.float64))
         self._blocks = np.zeros((-(-capacity // _BLOCK), _BLOCK))
-        self._slots = self._blocks.reshape(-1)
         self._sums = np.zeros(len(self._blocks))
         self._is_stale = np.zeros(len(self._blocks), bool)
-        self.data = self._slots[:capacity]
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`data` is a view of the blocks, in a copy too."""
+        vars(self).update(state)
+        self.data = self._blocks.reshape(-1)[: self.capacity]
         self.data.flags.writeable = False  # a change that the sums missed would skew every draw
 
     def __setitem__(self, ids: np.ndarray, priorities: Any) -> None:
-        priorities, slots = np.asarray(priorities), np.asarray(ids) % self.capacity
-        if (unfit := priorities[~np.isfinite(priorities) | (priorities < 0)]).size:
-            raise RunError(f"a priority is {unfit[0]}, and must be finite and 0 or more; has training diverged?")
-        self._slots[slots] = priorities
-        self._is_stale[slots // _BLOCK] = True
+        ids = np.asarray(ids)
+        if ids.dtype == bool or (ids.size and not self.oldest <= ids.min() <= ids.max() < self.count):
+            raise IndexError(f"priorities are set by id, and this ring holds {self.oldest} to {self.count - 1}")
+        self._store(ids % self.capacity, priorities)
 
     def _put(self, slot: int, items: Any) -> None:
-        self[np.arange(slot, slot + len(items))] = items
+        self._store(np.arange(slot, slot + len(items)), items)
+
+    def _store(self, slots: np.ndarray, priorities: Any) -> None:
+        priorities = np.asarray(priorities)
+        if not np.isfinite(priorities).all():
+            raise Diverged("a priority is not finite")
+        if (priorities < 0).any():
+            raise ValueError(f"priorities must be 0 or more, not {priorities.min()}")
+        self._blocks.reshape(-1)[slots] = priorities
+        self._is_stale[slots // _BLOCK] = True
 
     def draw(self, size: int | tuple[int, ...]) -> np.ndarray:
         """Ids, from NumPy's global stream. Along the last axis, each comes from its own equal slice of the total."""

@@ -76,9 +76,21 @@ def test_another_protocol_is_told_what_would_match(flags, evaluation, advice, mo
     assert advice in capsys.readouterr().out and not Path("reports/baselines.csv").exists()
 
 
+def test_a_game_outside_the_suite_costs_only_its_own_row(monkeypatch, capsys):
+    for game, episodes in (("Asteroids", 100), ("Hero", 10)):
+        write_run(game, 1, "rainbow", {"mean_return": 1}, **DER | {"env_id": game, "eval_episodes": episodes})
+    drawn(monkeypatch, "--baselines")
+    assert {row["game"] for row in table("baselines.csv")} == {"hero"}
+    assert "no figures for asteroids" in capsys.readouterr().out
+    assert "evaluation of 10 or 100 games" in Path("reports/report.md").read_text()
+
+
 def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe():
     def finish(name, score, **flags):
-        path = write_run(name, 0, "rainbow", {"mean_return": score}, **DER | flags) / "config.json"
+        path = (
+            write_run(name, 0, "rainbow", {"mean_return": score}, code=("rainbow_atari.py", None), **DER | flags)
+            / "config.json"
+        )
         path.write_text(json.dumps(json.loads(path.read_text()) | {"git_commit": "0123456789"}))
         atari_100k.record(Path("runs"), Path("scores.csv"))
 

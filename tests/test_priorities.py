@@ -1,5 +1,6 @@
 """Drawing by priority: the ring against a plain cumulative sum, and Rainbow's replay against a naive one."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from test_replay import RandomGame, naive_transition, stacked
 import dqn_atari
 from benchmarks.priorities import held_bytes
 from cleanrl_utils import priorities
-from cleanrl_utils.errors import RunError
+from cleanrl_utils.errors import Diverged, RunError
 from cleanrl_utils.priorities import PriorityRing
 from cleanrl_utils.storage import checkpoint
 from cleanrl_utils.storage.checkpoint import Checkpoint
@@ -54,9 +55,15 @@ def test_what_would_skew_the_draws_is_refused():
     with pytest.raises(RunError, match="add up to 0"):
         ring.draw(1)
     ids = ring.append(np.ones(2))
-    for value in (np.nan, np.inf, -1):
-        with pytest.raises(RunError, match=f"a priority is {value}"):
+    for value, error in ((np.nan, Diverged), (np.inf, Diverged), (-1, ValueError)):
+        with pytest.raises(error):
             ring[ids] = np.array([2, value])
+    for wrong in (ids > 0, -1, 2):
+        with pytest.raises(IndexError, match="holds 0 to 1"):
+            ring[wrong] = 5
+    twin = copy.deepcopy(ring)
+    twin[0] = 0
+    assert twin[ids].tolist() == [0, 1] and set(twin.draw(9)) == {1}
     with pytest.raises(ValueError, match="read-only"):
         ring.data[0] = 5
     assert ring[ids].tolist() == [1, 1]

@@ -11,7 +11,21 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, cue_games, random_batch, same, scalars, spaces, stop_at, summary, train, weights
+from copies import edited
+from helpers import (
+    ROOT,
+    cue_games,
+    random_batch,
+    same,
+    scalars,
+    small_args,
+    spaces,
+    state,
+    stop_at,
+    summary,
+    train,
+    weights,
+)
 from torch import nn
 
 import dqn_atari
@@ -263,7 +277,7 @@ def test_priorities_come_back_after_each_of_two_stops(toy_game, monkeypatch):
 def test_a_loss_that_is_not_finite_ends_the_run_and_keeps_the_checkpoint(toy_game, monkeypatch):
     good = weights(train("rainbow"))
     monkeypatch.setattr(rainbow_atari, "project", lambda returns, probs, support: probs * np.nan)
-    with pytest.raises(RunError, match="diverged"):
+    with pytest.raises(RunError, match=r"diverged by step 164.*checkpoint from step 162 is kept"):
         train("rainbow", total_timesteps=320, checkpoint_minutes=1e-9)
     assert same(weights("run"), good)
 
@@ -278,6 +292,29 @@ def test_a_bare_model_plays_as_its_run_did_and_needs_its_own_support():
     )
     with pytest.raises(UsageError, match="--v-max 5"):
         train("rainbow", "other", **flags | {"v_max": 10}, load_model="bare")
+    wide = rainbow_atari.make_network(small_args("rainbow", v_max=100), spaces("rainbow", 7))
+    wide.load_state_dict(weights(run))  # as --transfer does
+    assert wide.support[-1] == 100
+
+
+@pytest.mark.parametrize("script", [dqn_atari, rainbow_atari])
+def test_the_target_network_gets_an_edited_network_s_buffers(script):
+    online, target = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    online(torch.randn(4, 2))
+    script.update_target(online, target, tau=1)
+    assert same(target.state_dict(), online.state_dict()) and target.running_mean.all()
+
+
+def test_what_a_copy_adds_to_its_replay_comes_back():
+    script = edited(
+        "rainbow",
+        ("        # The oldest stacks", "        self.ages, self.calls = Ring(500, np.dtype('f4')), 0\n..."),
+        ("        self.steps.append(steps)\n", "...        self.calls += 1\n        self.ages.append([self.calls])\n"),
+    )
+    script.make_envs = cue_games("rainbow")
+    script.run(total_timesteps=20)
+    saved = state(script.run(total_timesteps=30))
+    assert saved["parts"]["replay"]["calls"] == saved["rings"]["replay.ages"]["count"] == 15
 
 
 def test_the_manual_s_agents_train(toy_game):
@@ -288,6 +325,6 @@ def test_the_manual_s_agents_train(toy_game):
         rainbow_atari.train(cli.parse(Args, shlex.split(f"{command} {brief}")))
     found = {run.name.split("__")[1]: (summary(run), weights(run)) for run in Path("runs").iterdir()}
     assert {
-        name: (result["gradient_steps"], "support" in keys, any("value_head" in key for key in keys), len(keys))
+        name: (result["gradient_steps"], any("value_head" in key for key in keys), len(keys))
         for name, (result, keys) in found.items()
-    } == {"c51": (2, True, False, 11), "der": (8, True, True, 21), "drq": (8, False, True, 14)}
+    } == {"c51": (2, False, 10), "der": (8, True, 20), "drq": (8, True, 14)}

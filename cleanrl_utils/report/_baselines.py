@@ -1,5 +1,6 @@
 """`--baselines`: published results, beside those experiments that have their protocol and their number of steps."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,8 +67,8 @@ class Match:
         return columns
 
 
-def _nearest(run: Result) -> tuple[_published.Source, int] | None:
-    """The published protocol and number of steps that are closest to the run's."""
+def _nearest(run: Result, games: Collection[str]) -> tuple[_published.Source, int] | None:
+    """The published protocol and number of steps that are closest to the run's, best with any of `games`."""
 
     def distance(option: tuple[_published.Source, int]) -> tuple[bool, bool, float]:
         protocol, steps = option[0].protocol, option[1]
@@ -78,13 +79,13 @@ def _nearest(run: Result) -> tuple[_published.Source, int] | None:
         )
 
     sources = [one for one in _published.sources() if one.suite is run.suite]
-    sources = [one for one in sources if _published.points(one.agents[0].training, run.game)] or sources
+    sources = [one for one in sources if any(_published.points(one.agents[0].training, g) for g in games)] or sources
     return min(((source, steps) for source in sources for steps in source.steps), key=distance, default=None)
 
 
 def window(run: Result) -> int | None:
     """The steps that the run's score would cover beside a published one."""
-    nearest = _nearest(run)
+    nearest = _nearest(run, [run.game])
     return nearest[0].window(nearest[1]) if nearest else None
 
 
@@ -93,7 +94,7 @@ def match(experiments: list[Experiment]) -> tuple[list[Match], list[str]]:
     matches: list[Match] = []
     problems = []
     for experiment in (experiment for experiment in experiments if experiment.games):
-        nearest = _nearest(experiment.runs[0])
+        nearest = _nearest(experiment.runs[0], experiment.games)
         if nearest is None or not (found := Match(*nearest, [experiment])).games:
             problems.append(f"No baseline: none is known for the games of {experiment.name}")
         elif any(run.flags.get("load_model") for run in experiment.runs):

@@ -163,7 +163,8 @@ class Sections:
                 "held_out": "Held-out levels, in the final evaluation",
             }
             if match.source.is_evaluation:
-                titles = {"evaluation": "Final evaluation"}
+                counts = sorted({run.flags.get("eval_episodes", 0) for one in match.experiments for run in one.runs})
+                titles = {"evaluation": f"Final evaluation of {' or '.join(map(str, counts))} games (published: 100)"}
             for split, title in titles.items():
                 if columns := match.scores(split == "held_out"):
                     caption = f"{title}, at {match.steps:,} steps. {_SPREAD} Published: {match.source.credit}."

@@ -22,7 +22,7 @@ from cleanrl_utils import distributed, seeding, video
 from cleanrl_utils._released.methods import RunMethods
 from cleanrl_utils._script import Script
 from cleanrl_utils.accelerate import Accelerator
-from cleanrl_utils.errors import RunError, Stopped, UsageError, require
+from cleanrl_utils.errors import Diverged, RunError, Stopped, UsageError, require
 from cleanrl_utils.evals import Evaluation, _loop
 from cleanrl_utils.run import _audit, _history, _parts, _results, tracking
 from cleanrl_utils.run._checkpoints import Checkpoints
@@ -101,6 +101,8 @@ class Run(RunMethods):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._failed = error is not None
+        if isinstance(error, Diverged) and self._is_training:
+            error = self._checkpoints.diverged(str(error))
         if error is None or isinstance(error, Stopped | KeyboardInterrupt):
             self._folder._note_state("stopped")
         else:

@@ -8,7 +8,7 @@ from collections import defaultdict
 STOCK = {
     *("69202c386667b6ad", "b6dec0fe7e072496", "48477e365be567ea"),  # dqn_atari.py
     *("81406a62a1d07a9b", "d5019c2df461bd80"),  # pqn_atari.py
-    "680553c583bcdec6",  # rainbow_atari.py
+    "74e4924cc00246ee",  # rainbow_atari.py
     *("bd682dc0247cb358", "1344d2d10f5d3fc0"),  # ppo_procgen.py
     "c9f959a3a6ad9967",  # ppo_procgen_lstm.py
 }
