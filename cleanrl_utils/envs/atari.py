@@ -155,7 +155,7 @@ def _edit(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol = STANDA
         if changed:
             return f"{kind.__name__} has another {changed[0].lstrip('_')}"
         layer = getattr(layer, "env", layer)
-    usual = {"frameskip": 1, "repeat_action_probability": game.sticky_actions, "render_mode": None}
+    usual: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": game.sticky_actions, "render_mode": None}
     usual |= {"full_action_space": protocol.full_action_space, "obs_type": "grayscale" if is_grey else "rgb"}
     usual["max_num_frames_per_episode"] = protocol.max_episode_frames
     usual, given = gym.spec(f"ALE/{game.name}-v5").kwargs | usual, layer.spec.kwargs | {"render_mode": None}

@@ -59,7 +59,7 @@ def _atari_100k() -> Source:
         "DER's paper has a mean for each game (van Hasselt et al. 2019, arXiv:1906.05243), and its IQM is of those. "
         "The others are from Agarwal et al. 2021 (arXiv:2108.13264), by way of RLE-Foundation/rllte (MIT licence)"
     )
-    rules = {"sticky_actions": 0, "episodic_life": True, "clip_rewards": True, "fire_reset": False, "noop_max": 30}
+    rules = {"sticky_actions": 0.0, "episodic_life": True, "clip_rewards": True, "fire_reset": False, "noop_max": 30}
     rules |= {"full_action_space": False, "max_episode_frames": 108_000, "eval_epsilon": 0.001}
     return Source(_suites.ATARI, "Atari-100k", credit, rules, [Agent(*one, {}) for one in agents.items()], True)
 
