@@ -41,6 +41,7 @@ def brief(script: ModuleType, **settings: Any) -> Any:
         "learning_starts": 192,
         "buffer_size": 256,
         "batch_size": 8,
+        "hidden_size": 64,
         "target_network_frequency": 60,
         "log_every": 64,
         "num_steps": 8,

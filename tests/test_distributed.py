@@ -147,6 +147,7 @@ def test_ranks_exchange_nothing_during_a_rollout(monkeypatch):
         monkeypatch.setenv(name, value)
     counts, exchange = [], mock.Mock(return_value=False)
     monkeypatch.setattr(distributed, "_is_alone", exchange)  # every exchange asks it first
+    monkeypatch.setattr("cleanrl_utils.run._metrics.WRITE_SECONDS", 1e9)  # a lone rank also writes by the clock
     for steps in (8, 16):
         exchange.reset_mock()
         train("ppo", f"run{steps}", num_steps=steps, total_timesteps=8 * steps, checkpoint_minutes=0)

@@ -1,5 +1,6 @@
 """Evaluation, and `enjoy` on local runs and files."""
 
+import functools
 import json
 import os
 import shutil
@@ -52,11 +53,11 @@ def test_atari_scores_are_raw_and_of_whole_games(env_id, actions, lives, monkeyp
 
 
 def test_a_game_that_never_ends_is_cut_and_says_so(monkeypatch):
-    monkeypatch.setattr(atari, "MAX_STEPS", 150)
+    make_env = functools.partial(dqn_atari.make_env, protocol=atari.Protocol(max_episode_frames=30 + 4 * 150))
     monkeypatch.setattr(atari, "has_fire", lambda env: False)
     idle = network("dqn")
     idle.network[9].bias.data[0] = 1000  # never fires, so the ball never appears
-    evaluation = dqn_eval.play(idle, dqn_atari.make_env, "Breakout", 1, seed=1, epsilon=0)
+    evaluation = dqn_eval.play(idle, make_env, "Breakout", 1, seed=1, epsilon=0)
     assert (evaluation.lengths, evaluation.cut) == ([150], [True]) and "1 cut at the frame cap" in str(evaluation)
 
 

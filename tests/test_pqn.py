@@ -8,7 +8,6 @@ from helpers import cue_games, episodes, network, scalars, summary, train
 from torch import nn
 
 import pqn_atari
-from cleanrl_utils.envs import atari
 
 
 def naive_target(rewards, terminals, dones, next_values, gamma, lam):
@@ -61,11 +60,11 @@ class Diary(gym.vector.VectorWrapper):
 @pytest.mark.parametrize("backend", ["envpool", "gymnasium"])
 def test_the_loop_learns_the_right_targets_across_lives_games_and_time_limits(backend, monkeypatch):
     steps, batches, make_envs, td_loss = [], [], pqn_atari.make_envs, pqn_atari.td_loss
-    monkeypatch.setattr(atari, "MAX_STEPS", 170)  # about as long as a game of random play
     monkeypatch.setattr(pqn_atari, "make_envs", lambda *inputs: Diary(make_envs(*inputs), steps))
     monkeypatch.setattr(pqn_atari, "td_loss", lambda *inputs: (batches.append(inputs[1]), td_loss(*inputs))[1])
     monkeypatch.setattr(torch, "randperm", torch.arange)
     flags = dict(num_envs=3, num_steps=180, total_timesteps=540, num_minibatches=6, end_e=0.9, env_backend=backend)
+    flags["max_episode_frames"] = 30 + 4 * 170  # about as long as a game of random play
     run = train("pqn", **flags, learning_rate=1e-30, save_every=540, gamma=0.9, q_lambda=0.7)
 
     q_network = network("pqn").requires_grad_(False)
