@@ -194,7 +194,8 @@ class RunFolder:
             self._keep_result(self._summary["global_step"])
             (self.path / SUMMARY).unlink()
         for name in set(self._written["events"]) - self.event_sizes.keys():
-            (self.path / Path(name).name).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # not deleted: a TensorBoard that is reading it would stall
+                os.truncate(self.path / Path(name).name, 0)
         # TensorBoard reads the files in the order of their names.
         second = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in _layout.event_files(self.path))])
         self.new_events = f"events.out.tfevents.{second:010}.{socket.gethostname()}.{os.getpid()}.0"
