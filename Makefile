@@ -7,11 +7,11 @@ SEEDS ?= $(SEED)
 WORKERS ?= 2
 OUT ?= runs/atari-100k
 
-.PHONY: install pong atari-100k demo test benchmark gpu-check
+.PHONY: install pong atari-100k demo quick test benchmark gpu-check
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt cleanrl_utils/__init__.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -42,6 +42,10 @@ demo: $(READY)
 		--num-minibatches 4
 	@echo
 	@echo "Both agents have trained. See their curves with: $(BIN)/tensorboard --logdir runs"
+
+quick: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m quick
 
 test: $(READY)
 	$(BIN)/ruff check .

@@ -19,10 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cleanrl_utils import checks, cli, config, distributed, seeding, video
+from cleanrl_utils import checks, cli, config, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.contract import Free, Policy
-from cleanrl_utils.envs import atari
+from cleanrl_utils.envs import atari, recorded
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import require
 from cleanrl_utils.layers import Float32Linear, WideLinear, channels_last
@@ -169,7 +169,7 @@ def make_env(
         env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)
         env = gym.wrappers.TimeLimit(env, protocol.max_steps)
         if capture_video and idx == 0:
-            env = video.RecordVideo(env, run_name)
+            env = recorded(env, run_name)
         env = gym.wrappers.RecordEpisodeStatistics(env)  # here it sees whole games and raw rewards
         if protocol.episodic_life:
             env = wrappers.EpisodicLifeEnv(env)
@@ -322,10 +322,10 @@ class ReplayBuffer:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"frames": self.frames, "steps": self.steps, "oldest": self.oldest}
+        return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.frames, self.steps, self.oldest = state["frames"], state["steps"], state["oldest"]
+        vars(self).update(state)
 
 
 def linear_schedule(start: float, end: float, duration: float, step: int) -> float:
@@ -381,7 +381,7 @@ def train(args: Args) -> None:
         @accelerator.capture
         def update(batches: Batch) -> dict[str, Tensor]:
             """A gradient step on each batch."""
-            for batch in map(Batch, *batches):
+            for batch in map(Batch, *accelerator.tensors(batches)):
                 loss, q_values = loss_function(q_network, target_network, batch, args)
                 optimizer.zero_grad()
                 loss.backward()
@@ -399,7 +399,7 @@ def train(args: Args) -> None:
             actions = np.random.randint(envs.single_action_space.n, size=args.num_envs)
             explore = np.random.random(args.num_envs) < epsilon
             if not explore.all():
-                actions = np.where(explore, actions, greedy(obs).cpu().numpy())
+                actions = np.where(explore, actions, greedy(accelerator.tensor(obs)).cpu().numpy())
             count.global_step += args.num_envs
             run.lap("acting")
 

@@ -18,10 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cleanrl_utils import checks, cli, config, distributed, seeding, video
+from cleanrl_utils import checks, cli, config, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.contract import Free, Policy
-from cleanrl_utils.envs import procgen
+from cleanrl_utils.envs import procgen, recorded
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import playing
 from cleanrl_utils.layers import Float32Linear, channels_last
@@ -161,7 +161,7 @@ def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None
     """The games, one per seed: uint8 frames of (n, 64, 64, 3) and raw rewards, reset in the same step."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
     envs = procgen.ProcgenPool(args.env_id, seeds, args.distribution_mode, args.num_levels, args.start_level)
-    return video.RecordFirstEnv(envs, video_name) if video_name else envs
+    return recorded(envs, video_name)
 
 
 class ResidualBlock(nn.Module):

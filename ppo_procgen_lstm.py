@@ -17,11 +17,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cleanrl_utils import checks, cli, config, distributed, seeding, video
+from cleanrl_utils import checks, cli, config, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.accelerate.piecewise import PiecewiseSequential
 from cleanrl_utils.contract import Free, Policy
-from cleanrl_utils.envs import procgen
+from cleanrl_utils.envs import procgen, recorded
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import playing
 from cleanrl_utils.layers import Float32Linear, channels_last
@@ -167,7 +167,7 @@ def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None
     """The games, one per seed: uint8 frames of (n, 64, 64, 3) and raw rewards, reset in the same step."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
     envs = procgen.ProcgenPool(args.env_id, seeds, args.distribution_mode, args.num_levels, args.start_level)
-    return video.RecordFirstEnv(envs, video_name) if video_name else envs
+    return recorded(envs, video_name)
 
 
 class ResidualBlock(nn.Module):
@@ -478,7 +478,8 @@ def train(args: Args) -> None:
             steps, first_memory = [], memory
             for t in range(args.num_steps):
                 firsts[t] = next_firsts
-                action, log_prob, value, memory = act(accelerator.tensor(next_obs, out=obs[t]), next_firsts, memory)
+                frames = accelerator.tensor(next_obs, out=obs[t])
+                action, log_prob, value, memory = act(frames, accelerator.tensor(next_firsts), memory)
                 steps.append((action, log_prob, value))
                 chosen = action.cpu().numpy()
                 run.lap("acting")
@@ -491,7 +492,7 @@ def train(args: Args) -> None:
             actions, log_probs, values = map(torch.stack, zip(*steps, strict=True))
 
             # Estimate advantages.
-            _, _, last_value, _ = act(accelerator.tensor(next_obs), next_firsts, memory)  # the memory stays as it is
+            _, _, last_value, _ = act(*accelerator.tensors((next_obs, next_firsts)), memory)  # the memory stays
             scaled = accelerator.tensor(scale_rewards(rewards, dones).astype(np.float32))
             lam = args.gae_lambda if args.gae else 1
             advantages = gae(scaled, accelerator.tensor(dones), values, last_value, args.gamma, lam)

@@ -18,10 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cleanrl_utils import checks, cli, config, distributed, seeding, video
+from cleanrl_utils import checks, cli, config, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.contract import Free, Policy
-from cleanrl_utils.envs import atari, finished_episodes
+from cleanrl_utils.envs import atari, finished_episodes, recorded
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import require
 from cleanrl_utils.layers import Float32Linear, ImageLayerNorm, channels_last
@@ -168,7 +168,7 @@ def make_env(
         env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)
         env = gym.wrappers.TimeLimit(env, protocol.max_steps)
         if capture_video and idx == 0:
-            env = video.RecordVideo(env, run_name)
+            env = recorded(env, run_name)
         env = gym.wrappers.RecordEpisodeStatistics(env)  # here it sees whole games and raw rewards
         if protocol.episodic_life:
             env = wrappers.EpisodicLifeEnv(env)

@@ -20,10 +20,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cleanrl_utils import checks, cli, config, distributed, seeding, video
+from cleanrl_utils import checks, cli, config, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.contract import Free, Policy
-from cleanrl_utils.envs import atari
+from cleanrl_utils.envs import atari, recorded
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import require
 from cleanrl_utils.layers import PatchConv2d, channels_last
@@ -205,7 +205,7 @@ def make_env(
         env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)
         env = gym.wrappers.TimeLimit(env, protocol.max_steps)
         if capture_video and idx == 0:
-            env = video.RecordVideo(env, run_name)
+            env = recorded(env, run_name)
         env = gym.wrappers.RecordEpisodeStatistics(env)  # here it sees whole games and raw rewards
         if protocol.episodic_life:
             env = wrappers.EpisodicLifeEnv(env)
@@ -514,7 +514,7 @@ def train(args: Args) -> None:
         def update(batches: Batch) -> tuple[Tensor, dict[str, Tensor]]:
             """A gradient step on each batch. Returns every transition's loss, and what is logged."""
             all_losses = []
-            for batch in map(Batch, *batches):
+            for batch in map(Batch, *accelerator.tensors(batches)):
                 if args.augment:
                     batch = batch._replace(obs=augment(batch.obs), next_obs=augment(batch.next_obs))
                 q_network.draw_noise()
@@ -543,7 +543,7 @@ def train(args: Args) -> None:
             actions = np.random.randint(envs.single_action_space.n, size=args.num_envs)
             explore = np.random.random(args.num_envs) < epsilon
             if not explore.all():
-                actions = np.where(explore, actions, greedy(obs).cpu().numpy())
+                actions = np.where(explore, actions, greedy(accelerator.tensor(obs)).cpu().numpy())
             count.global_step += args.num_envs
             run.lap("acting")
 

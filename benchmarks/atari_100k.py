@@ -15,9 +15,9 @@ from benchmarks import scripts
 from cleanrl_utils import cli, config, scores
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import require
+from cleanrl_utils.report import _baselines
 from cleanrl_utils.report.tables import AGGREGATES, write_csv
-from cleanrl_utils.scores import _published
-from cleanrl_utils.storage import _layout, _records
+from cleanrl_utils.storage import _layout
 from cleanrl_utils.system import markdown
 
 RESULTS = scripts.ROOT / "docs" / "results" / "atari_100k.csv"
@@ -29,7 +29,7 @@ def read(path: Path) -> list[Row]:
 
 
 def row_of(folder: Path) -> Row:
-    saved, summary = _records.read_config(folder), _records.read_summary(folder) or {}
+    saved, summary = _layout.read_config(folder), _layout.read_summary(folder) or {}
     flags, commit = saved["args"], saved["git_commit"]
     recipe = vars(cli.parse(rainbow_atari.Args, scripts.der_flags()))
     fixed = [*config.learning_flags(recipe, ["env_id", "seed"]), "eval_episodes", "eval_epsilon"]
@@ -59,10 +59,9 @@ def table(rows: list[Row]) -> str:
     ours: dict[str, list[float]] = {}
     for row in rows:
         ours.setdefault(row["game"], []).append(float(row["score"]))
-    (source,) = (source for source in _published.sources() if source.is_evaluation)
-    published = {agent.name: agent.training for agent in source.agents}
+    (source,) = (source for source in _baselines.sources() if source.is_evaluation)
     paper, dopamine = (
-        {game: published[name][game.lower()][100_000] for game in ours} for name in ("DER's paper", "DER")
+        {game: source.points(name, game.lower())[100_000] for game in ours} for name in ("DER's paper", "DER")
     )
     body = [
         [

@@ -74,7 +74,7 @@ def main() -> None:
     if args.device == "cuda" and not torch.cuda.is_available():
         sys.exit("gpu-check needs a CUDA GPU, and torch sees none. --device cpu rehearses it.")
     steps = {name: ["-m", "benchmarks.gpu_steps", args.device, name] for name in gpu_steps.steps(args.device)}
-    steps["tests"] = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_cuda.py"]
+    steps["tests"] = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/accelerate/test_cuda.py"]
     if args.out.suffix != ".md" or not any(args.only in name for name in [*steps, "benchmark"]):
         parser.error(f"--out must end in .md, and --only be a part of: {'; '.join(steps)}; benchmark")
 

@@ -23,11 +23,12 @@ import torch
 from benchmarks import pretend_gpu, scripts
 from benchmarks.measure import check
 from benchmarks.quick_fill import RECORDED_STEPS, Looping
-from cleanrl_utils import accelerate, distributed
+from cleanrl_utils import distributed
+from cleanrl_utils.accelerate import cuda_graphs
 from cleanrl_utils.errors import Stopped
 from cleanrl_utils.ring import FrameRing
 from cleanrl_utils.run import Run
-from cleanrl_utils.storage import _episodes, _layout, _state
+from cleanrl_utils.storage import _layout, _logs, _state
 from cleanrl_utils.system._console import first_line
 
 FINDING = "Finding: "
@@ -38,7 +39,7 @@ JUDGED_FROM = 500_000  # steps, by which the published curves have clearly left 
 def train(script: ModuleType, args: Any) -> SimpleNamespace:
     """The run, its parts, and its weights at the start and at the end. No graph may have been given up."""
     seen, graphs = SimpleNamespace(), []
-    enter, make_graphed = Run.make_network, accelerate.Graphed
+    enter, make_graphed = Run.make_network, cuda_graphs.Graphed
 
     def make_network(run: Run, envs: Any) -> Any:
         seen.run, seen.network = run, enter(run, envs)
@@ -51,7 +52,7 @@ def train(script: ModuleType, args: Any) -> SimpleNamespace:
 
     with (
         mock.patch.object(Run, "make_network", make_network),
-        mock.patch.object(accelerate, "Graphed", graphed),
+        mock.patch.object(cuda_graphs, "Graphed", graphed),
         contextlib.suppress(Stopped),
     ):
         script.train(args)
@@ -59,7 +60,7 @@ def train(script: ModuleType, args: Any) -> SimpleNamespace:
     for graph in graphs:
         check(not graph.cause, f"{graph.function.__name__} lost its graph: it {graph.cause}")
     seen.weights, seen.count = flat_weights(seen.network), vars(seen.run.count)
-    seen.episodes = [row[:3] for row in _episodes.read(seen.run.path / _layout.EPISODES)]
+    seen.episodes = [row[:3] for row in _logs.read(seen.run.path / _layout.EPISODES).tolist()]
     return seen
 
 
@@ -114,7 +115,7 @@ def resume(script: ModuleType) -> str:
     check(ends[1].count["gradient_steps"] > first.count["gradient_steps"], "the resumed run made no update")
     brief(script, "graphs", total_timesteps=steps * 9 // 4, cuda=False)
     last = brief(script, "graphs", total_timesteps=steps * 10 // 4, cuda_graphs=True, save_model=True)
-    optimizers = [part for part in last.run._parts.values() if isinstance(part, torch.optim.Optimizer)]
+    optimizers = [part for part in last.run._parts.now().values() if isinstance(part, torch.optim.Optimizer)]
     counted = {int(state["step"]) for state in optimizers[0].state.values()}
     check(
         counted == {last.count["gradient_steps"]}, f"the optimiser counts {counted} updates, and the run {last.count}"
@@ -140,7 +141,7 @@ def full_buffer(script: ModuleType, size: int) -> str:
         args.total_timesteps = steps
         with mock.patch.object(script, "make_envs", lambda *inputs, fill=fill: Looping(make_envs(*inputs), fill)):
             run = train(script, args)
-        (ring,) = (leaf for _, leaf in _state.leaves(_state.live(run.run._parts)) if isinstance(leaf, FrameRing))
+        (ring,) = (leaf for _, leaf in _state.leaves(_state.live(run.run._parts.now())) if isinstance(leaf, FrameRing))
         ids = np.random.default_rng(0).integers(2 * RECORDED_STEPS, size, 4096)
         frames, originals = ring[ids], ring[ids % RECORDED_STEPS + RECORDED_STEPS]
         check(ring.device == run.run.accelerator.device, "the frames are on the host")

@@ -86,7 +86,9 @@ def empty_the_device(clock: Clock) -> None:
     accelerate.Accelerator.capture = capture_brief  # type: ignore[method-assign]
     after(accelerate.Accelerator, "__init__", lambda self: vars(self).update(device=DEVICE, graphs=True))
     if hasattr(accelerate, "_transfer"):
-        accelerate._trace.LIBRARIES |= {"__main__", "benchmarks"}  # a graph is to watch the script, and not this clock
+        from cleanrl_utils.accelerate import _trace
+
+        _trace.LIBRARIES |= {"__main__", "benchmarks"}  # a graph is to watch the script, and not this clock
         ring.FrameRing.confirm = lambda *_: None  # type: ignore[method-assign]  # it ends in the warm-up
         vars(accelerate._transfer)["on_host"] = lambda tensor: not tensor.untyped_storage().resizable()
     else:

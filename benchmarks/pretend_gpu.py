@@ -24,30 +24,33 @@ def on_host(tensor: Tensor) -> bool:
     return not tensor.untyped_storage().resizable()
 
 
-class FrozenGraph(_trace.Observer):
+class FrozenGraph(_trace.Trace):
     counts: Counter[str]
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[tuple[Any, Sequence[Any], dict[str, Any], list[Any]]] = []
+        self.launches: list[tuple[Any, Sequence[Any], dict[str, Any], list[Any]]] = []
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
-    def see(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if operator.namespace == "profiler":
+            return operator(*args, **kwargs)
         if _trace.reads_values(operator, args):
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         self._overwritten += [(tensor, tensor.clone()) for tensor in _trace.written(operator, args, kwargs)]
-        result = super().see(operator, args, kwargs)
+        result = operator(*args, **kwargs)
         if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
             # Aliases, so that autograd, which counts references, does what it would do unobserved.
             args, kwargs, made = torch.utils._pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
-            self.steps.append((operator, args, kwargs, _trace.flat(made)))
+            self.launches.append((operator, args, kwargs, _trace.leaves(made)))
         return result
 
     @contextlib.contextmanager
     def capturing(self, **options: Any) -> Iterator[None]:
         """A real capture executes nothing, so what this one executes is undone."""
         try:
-            with torch.random.fork_rng(devices=[]), self.observing():
+            with torch.random.fork_rng(devices=[]), self.recording():
                 yield
         finally:
             while self._overwritten:
@@ -57,8 +60,8 @@ class FrozenGraph(_trace.Observer):
     @torch.no_grad()
     def replay(self) -> None:
         self.counts["launches"] += 1
-        for operator, args, kwargs, places in self.steps:
-            for place, result in zip(places, _trace.flat(operator(*args, **kwargs)), strict=True):
+        for operator, args, kwargs, places in self.launches:
+            for place, result in zip(places, _trace.leaves(operator(*args, **kwargs)), strict=True):
                 if isinstance(result, Tensor) and _trace.memory(result) != _trace.memory(place):
                     place.copy_(result)
 

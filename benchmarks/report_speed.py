@@ -21,7 +21,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from cleanrl_utils import cli, scores
-from cleanrl_utils.storage import _episodes, _layout
+from cleanrl_utils.storage import _layout, _logs
 from cleanrl_utils.system import markdown
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -45,7 +45,7 @@ def write_logs(folder: Path, episodes: int, rng: np.random.Generator) -> None:
     steps = np.sort(rng.integers(STEPS, size=episodes))
     columns = steps, rng.poisson(1 + 9 * steps / STEPS) * 1.0, rng.integers(20, 1000, episodes), steps / 9000
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    (folder / _layout.EPISODES).write_text("".join([_episodes.HEADER, *map(_episodes.line, rows)]))
+    (folder / _layout.EPISODES).write_text("".join([_logs.HEADER, *map(_logs.line, rows)]))
     evaluated = range(STEPS // 25, STEPS + 1, STEPS // 25)
     lines = [
         f"{step},{split},{score}.0,100,{level}\n"

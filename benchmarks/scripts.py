@@ -1,4 +1,4 @@
-"""The project's scripts, found from `pyproject.toml`, and flags for brief runs of each.
+"""The project's scripts, and flags for brief runs of each.
 
 A new script needs no entry here: a setting applies to every script that has a flag of that name.
 """
@@ -6,16 +6,17 @@ A new script needs no entry here: a setting applies to every script that has a f
 import dataclasses
 import importlib
 import re
-import tomllib
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from cleanrl_utils import SCRIPTS
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
 def names() -> list[str]:
-    return tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["py-modules"]
+    return list(SCRIPTS.values())
 
 
 def der_flags() -> list[str]:

@@ -24,7 +24,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from benchmarks import measure, scripts
 from benchmarks.measure import check
 from cleanrl_utils import cli
-from cleanrl_utils.storage import _episodes, _layout, _records, _snapshots, checkpoint, models
+from cleanrl_utils.storage import _layout, _logs, checkpoint, models
 from cleanrl_utils.system import markdown
 
 USERS_FILES = ("notes.txt", "replay.mp4", "events.out.tfevents.1.bak")
@@ -52,7 +52,7 @@ class Audit:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.step = folder, -1
-        self.episodes: list[_episodes.Episode] = []
+        self.episodes: list[tuple[int, float, int, float]] = []
         self.own: tuple[str, ...] = ()
 
     def after_a_kill(self) -> None:
@@ -65,13 +65,13 @@ class Audit:
         step = state["counters"]["global_step"] if state else -1
         check(step >= self.step, "the checkpoint went back")
         if state:
-            episodes = [row for row in _episodes.read(self.folder / _layout.EPISODES) if row[0] <= step]
+            episodes = [row for row in _logs.read(self.folder / _layout.EPISODES).tolist() if row[0] <= step]
             check(episodes[: len(self.episodes)] == self.episodes, "an episode before the checkpoint was lost")
             check(len(episodes) == state["episodes"], "the checkpoint counts other episodes than the file holds")
             self.step, self.episodes = step, episodes
 
     def at_the_end(self, unbroken: dict[str, Any]) -> None:
-        summary, state = _records.read_summary(self.folder), checkpoint.read_state(self.folder / _layout.CHECKPOINT)
+        summary, state = _layout.read_summary(self.folder), checkpoint.read_state(self.folder / _layout.CHECKPOINT)
         assert summary and state
         check(all(summary[name] == unbroken[name] for name in state["counters"]), "the counters are not exact")
         updates = {int(entry["step"]) for entry in state["parts"]["optimizer"]["state"].values()}
@@ -90,10 +90,10 @@ class Audit:
 def history(folder: Path) -> tuple[list[int], list[str]]:
     """The steps of the snapshots and of the evaluations. The best model has to be that of the best evaluation."""
     rows = list(csv.DictReader((folder / _layout.EVALUATIONS).read_text().splitlines()))
-    steps = [models._label(folder / _snapshots.name_of(step))["step"] for step in _snapshots.steps_in(folder)]
+    steps = [models.read(folder / _layout.snapshot_name(step)).label["step"] for step in _layout.snapshot_steps(folder)]
     if len(rows) > 1:
         best = max(reversed(rows), key=lambda row: float(row["return"]))
-        kept = models._label(folder / _snapshots.name_of(_snapshots.BEST))
+        kept = models.read(folder / _layout.BEST).label
         check(kept["step"] == int(best["global_step"]), "the best model is not that of the best evaluation")
     return steps, [row["global_step"] for row in rows]
 
@@ -113,7 +113,7 @@ def soak(name: str, kills: int, top: Path, rng: random.Random, settings: dict[st
     for attempt in ("warm-up", "unbroken"):
         began = time.monotonic()
         check(start(top / f"{name}-{attempt}", None) == 0, f"{name} failed with no kill")
-    longest, unbroken = (time.monotonic() - began) / 2, _records.read_summary(top / f"{name}-unbroken") or {}
+    longest, unbroken = (time.monotonic() - began) / 2, _layout.read_summary(top / f"{name}-unbroken") or {}
 
     tally: Counter[str] = Counter()
     while tally["Kills"] < kills:

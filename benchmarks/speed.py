@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import shlex
 import statistics
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+import cleanrl_utils
 from benchmarks import measure, scripts
 from cleanrl_utils import config
 from cleanrl_utils.system import markdown
@@ -21,7 +21,7 @@ FLOP_PER_STEP = {"dqn": 564e6, "pqn": 217e6, "rainbow": 856e6, "der": 444e6, "pp
 PEERS = ("dqn", "ppo")  # the algorithms that Stable-Baselines3 has
 # The others are held against our own script for the same games.
 SIBLINGS = {"pqn": "dqn", "rainbow": "dqn", "der": "dqn", "ppo_lstm": "ppo"}
-SCRIPTS = {re.sub("_(atari|procgen)", "", name): name for name in scripts.names()} | {"der": "rainbow_atari"}
+SCRIPTS = cleanrl_utils.SCRIPTS | {"der": "rainbow_atari"}
 PHASES = ("environments", "acting", "learning")
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from cleanrl_utils import _script, distributed
+from cleanrl_utils import contract, distributed
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import require
 from cleanrl_utils.system import machine
@@ -36,8 +36,8 @@ def positive(args: Any, *names: str) -> None:
 
 def common(args: Any) -> None:
     """The flags that every script has."""
-    _script.require_flags(args, "seed", "num_envs", "eval_episodes", "total_timesteps", "checkpoint_minutes")
-    _script.require_flags(args, "eval_every", "exp_name", "run_dir")
+    needed = ("seed", "num_envs", "eval_episodes", "total_timesteps", "checkpoint_minutes", "eval_every", "exp_name")
+    contract._require_flags(args, *needed, "run_dir")
     between(args, 0, 2**32 - 1, "seed")
     between(args, 1, MAX_ENVS, "num_envs")
     between(args, 1, 1_000_000, "eval_episodes")

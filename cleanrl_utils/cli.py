@@ -12,13 +12,12 @@ import tyro
 from cleanrl_utils import config
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.system import _commands, _console
-from cleanrl_utils.system._commands import Parser as Parser
-from cleanrl_utils.system._commands import run as run
+from cleanrl_utils.system import _console
+from cleanrl_utils.system._console import Parser as Parser
+from cleanrl_utils.system._console import run as run
 
 T = TypeVar("T")
 TRUE, FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
-_path = _commands.path
 
 
 def main(args_class: type[T], command: Callable[[T], object]) -> None:
@@ -61,7 +60,8 @@ def _respell(args_class: type, argv: list[str]) -> list[str]:
             )
 
         values = [value] if equals else []
-        sequence = typing.get_origin(hints[name]) in (list, tuple)
+        hint, is_optional = _without_none(hints[name])
+        sequence = typing.get_origin(hint) in (list, tuple)
         while argv and not argv[0].startswith("--") and argv[0] != "-h" and (sequence or not values):
             values.append(argv.pop(0))
         if sequence:
@@ -72,15 +72,19 @@ def _respell(args_class: type, argv: list[str]) -> list[str]:
             words.append(flag(name if choice in TRUE else f"no_{name}"))
         else:
             require(values, f"{flag(name)} needs a value")
-            words.append(f"{flag(name)}={_checked(name, hints[name], values[0])}")
+            is_none = is_optional and values[0] == "None"
+            words.append(f"{flag(name)}={'None' if is_none else _checked(name, hint, values[0])}")
     return words
 
 
+def _without_none(hint: Any) -> tuple[Any, bool]:
+    """For `int | None`: `int`, and that it is optional."""
+    if type(None) in typing.get_args(hint):
+        return next(option for option in typing.get_args(hint) if option is not type(None)), True
+    return hint, False
+
+
 def _checked(name: str, hint: Any, value: str) -> str:
-    if type(None) in typing.get_args(hint) and typing.get_origin(hint) is not Literal:
-        if value == "None":
-            return value
-        hint = typing.get_args(hint)[0]
     if typing.get_origin(hint) is Literal:
         choices = [str(choice) for choice in typing.get_args(hint)]
         require(value in choices, f"{flag(name)} takes one of {', '.join(choices)}, not {value!r}")

@@ -1,18 +1,20 @@
 """A run's flags: which of them change learning, and the rules for continuing under others."""
 
 import dataclasses
+import enum
 import os
 import shlex
+import typing
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 import numpy as np
 
-from cleanrl_utils import _script
+from cleanrl_utils import contract
 from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import require
-from cleanrl_utils.storage import _layout, _records
+from cleanrl_utils.storage import _layout
 
 T = TypeVar("T")
 
@@ -42,8 +44,40 @@ def plain_flags(args: Any) -> dict[str, Any]:
     return {name: plain(value) for name, value in vars(args).items()}
 
 
+def _parts(hint: Any) -> list[Any]:
+    """A type hint, and all that is nested in it."""
+    return [hint, *(part for inner in typing.get_args(hint) for part in _parts(inner))]
+
+
+def _free_flags(args: Any) -> list[str]:
+    hints = typing.get_type_hints(type(args), include_extras=True)
+    return [name for name, hint in hints.items() if any(part is contract._FREE for part in _parts(hint))]
+
+
+def _typed_flags(args_class: type, flags: dict[str, Any]) -> dict[str, Any]:
+    """Of `flags`, as read from JSON, those that `args_class` has, in the types that it declares."""
+
+    def typed(value: Any, hint: Any) -> Any:
+        kinds = [kind for part in _parts(hint) if isinstance(kind := typing.get_origin(part) or part, type)]
+        if isinstance(value, list):
+            return (tuple if tuple in kinds else list)(typed(item, hint) for item in value)
+        for kind in kinds:
+            if issubclass(kind, enum.Enum):
+                return next((member for member in kind if value in (member, str(member))), value)
+            if issubclass(kind, PurePath) and isinstance(value, str):
+                return kind(value)
+        return value
+
+    hints = typing.get_type_hints(args_class)
+    return {name: typed(value, hints[name]) for name, value in flags.items() if name in hints}
+
+
 def learning_flags(flags: dict[str, Any], free: Collection[str] = ()) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name not in FREE_FLAGS and name not in free}
+
+
+def _learning_flags_of(args: Any) -> dict[str, Any]:
+    return learning_flags(plain_flags(args), _free_flags(args))
 
 
 def command_line(words: list[str], flags: dict[str, Any]) -> str:
@@ -65,7 +99,7 @@ def with_saved_flags(args: T, keep: set[str] | None = None) -> T:
     The flags named in `keep` stay as they are in `args`; by default, those that differ from their defaults.
     """
     given: Any = args
-    _script.require_flags(given, "resume")
+    contract._require_flags(given, "resume")
     if given.resume is None:
         return args
     folder, defaults = Path(os.path.expanduser(given.resume)), vars(type(given)())
@@ -76,12 +110,10 @@ def with_saved_flags(args: T, keep: set[str] | None = None) -> T:
     )
     if keep is None:
         keep = {name for name, value in vars(given).items() if value != defaults[name]}
-    config = _records.read_config(folder)
+    config = _layout.read_config(folder)
     unknown = learning_flags(config["args"], config.get("free_flags", ())).keys() - defaults.keys()
     require(not unknown, f"--resume: {folder} was trained by {config['script']}, with other flags; resume with that")
-    saved = _script.typed_flags(
-        type(given), {name: value for name, value in config["args"].items() if name not in keep}
-    )
+    saved = _typed_flags(type(given), {name: value for name, value in config["args"].items() if name not in keep})
     return dataclasses.replace(given, **{**saved, "run_dir": os.fspath(given.resume), "resume": None})
 
 
@@ -91,7 +123,7 @@ def require_same_experiment(folder: Path, config: dict[str, Any], args: Any, alg
         config["algorithm"] == algorithm,
         f"--run-dir: {folder} holds a run of {config['script']}; continue it with that, or choose another folder",
     )
-    wanted, free = plain_flags(args), {"total_timesteps", *_script.free_flags(args)}
+    wanted, free = plain_flags(args), {"total_timesteps", *_free_flags(args)}
     free |= set(config.get("free_flags", ())) - wanted.keys()
     saved = plain_flags(type(args)()) | config["args"]  # a flag added since was at its default
     if _suites.task(str(saved["env_id"])) == _suites.task(args.env_id):

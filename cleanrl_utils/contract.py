@@ -7,12 +7,20 @@ A script defines four names, and passes its `globals()` to `Run`:
   step and reports each whole episode in `infos["episode"]`.
 - `make_network(args, envs)`: the module whose weights are the model.
 - `make_policy(args, network, seeds)`: a `Policy` for new games, one per seed.
+
+It may also define `check(args)`, which a sweep calls before its first run, and `show_outputs(network, outputs)`, which
+tells `enjoy --inspect` what to show of the network's outputs.
 """
 
-from typing import Annotated, Protocol, TypeAlias, TypeVar
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from torch import Tensor
+
+from cleanrl_utils.errors import require
 
 _T = TypeVar("_T")
 _FREE = object()
@@ -70,3 +78,20 @@ class Flags(Protocol):
     checkpoint_minutes: float
     eval_every: int | None
     eval_episodes: int
+
+
+def _script(names: Mapping[str, Any]) -> SimpleNamespace:
+    """A script's global names, once it is sure that those of the contract are among them."""
+    require("__file__" in names, "a run keeps a copy of its script, so the script has to be a file")
+    missing = ", ".join(name for name in ("Args", "make_envs", "make_network", "make_policy") if name not in names)
+    require(not missing, f"{Path(names['__file__']).name} does not define {missing}; see docs/architecture.md")
+    return SimpleNamespace(**names)
+
+
+def _require_flags(args: Any, *needed: str) -> None:
+    """If `args` lacks a field that is `needed`, name all those of `Flags` that it lacks."""
+    missing = [name for name in Flags.__annotations__ if not hasattr(args, name)]
+    require(
+        set(needed).isdisjoint(missing),
+        f"Args lacks {', '.join(missing)}, which cleanrl_utils reads; copy those fields from one of the scripts",
+    )

@@ -10,19 +10,16 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils.envs import _reports
 from cleanrl_utils.errors import UsageError
+from cleanrl_utils.storage import _layout
 
 FPS = 15  # a step is 4 of Atari's 60 frames a second, and Procgen runs at 15
 MIN_HEIGHT = 400
+newest = _layout.newest_video
 
 
 def folder_of(run_name: str) -> Path:
-    return Path("videos", run_name)
-
-
-def newest(folder: Path) -> Path | None:
-    return max(folder.glob("*.mp4"), key=lambda path: path.stat().st_mtime, default=None)
+    return _layout.VIDEOS / run_name
 
 
 def require_ffmpeg() -> None:
@@ -77,18 +74,7 @@ class Recorder:
             quality=None,
             macro_block_size=1,
             ffmpeg_log_level="error",
-            output_params=[
-                "-vf",
-                scale,
-                "-preset",
-                "veryfast",
-                "-threads",
-                "1",
-                "-movflags",
-                "+faststart",
-                "-f",
-                "mp4",
-            ],
+            output_params=f"-vf {scale} -preset veryfast -threads 1 -movflags +faststart -f mp4".split(),
         )
         encoder.send(None)
         return encoder
@@ -140,7 +126,7 @@ class RecordFirstEnv(gym.vector.VectorWrapper):
             frames: Any = self.env.render()
             self.recorder.add(frames[0])
         obs, rewards, terminations, truncations, infos = self.env.step(actions)
-        if any(game == 0 for game, _, _ in _reports(infos)):
+        if any("episode" in source and source["_episode"][0] for source in (infos, infos.get("final_info", {}))):
             self.recorder.end_episode()
         return obs, rewards, terminations, truncations, infos
 

@@ -1,9 +1,13 @@
+import contextlib
 import os
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or it keeps a pool of processes
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"}
 
+import psutil
 import pytest
 from hub_server import TOKEN, Hub
 
@@ -22,7 +26,13 @@ def private_home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
+    """Whatever a test starts is in its folder too, which is how it is found and ended, pass or fail."""
     monkeypatch.chdir(tmp_path)
+    yield
+    for process in psutil.process_iter(["cwd"]):
+        if process.pid != os.getpid() and Path(process.info["cwd"] or "/").is_relative_to(tmp_path):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @pytest.fixture

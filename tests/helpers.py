@@ -1,6 +1,7 @@
 """Small runs, toy games, and readers for what a run leaves behind."""
 
 import csv
+import importlib
 import json
 import os
 import shlex
@@ -13,33 +14,46 @@ from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+import cleanrl_utils
 import dqn_atari
 import ppo_procgen
-import ppo_procgen_lstm
-import pqn_atari
-import rainbow_atari
+from benchmarks.scripts import flags_of
 from cleanrl_utils import config
 from cleanrl_utils.run import Run
 
 ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = {
-    "dqn": dqn_atari,
-    "pqn": pqn_atari,
-    "rainbow": rainbow_atari,
-    "ppo": ppo_procgen,
-    "ppo_lstm": ppo_procgen_lstm,
-}
-SMALL = {
-    "dqn": dict(total_timesteps=160, learning_starts=80, buffer_size=120, num_envs=2, batch_size=4, log_every=40)
-    | dict(target_network_frequency=20, eval_episodes=2, cuda=False),
-    "ppo": dict(total_timesteps=96, num_envs=4, num_steps=8, num_minibatches=2, update_epochs=1)
-    | dict(eval_episodes=2, cuda=False),
-}
-SMALL |= {"pqn": SMALL["ppo"] | dict(num_envs=2), "ppo_lstm": SMALL["ppo"] | dict(lstm_size=16)}
-SMALL["rainbow"] = SMALL["dqn"] | dict(network="small", hidden_size=32)
+DATA = ROOT / "tests" / "data"
+SCRIPTS = {algorithm: importlib.import_module(name) for algorithm, name in cleanrl_utils.SCRIPTS.items()}
+EVERY_SCRIPT = pytest.mark.parametrize("algorithm", SCRIPTS)
+
+
+def small_flags(script):
+    """By the flags that a script has, so that a new one needs no entry."""
+    if hasattr(script.Args, "buffer_size"):
+        flags = dict(total_timesteps=160, learning_starts=80, buffer_size=120, batch_size=4, log_every=40)
+        flags |= dict(target_network_frequency=20, network="small", hidden_size=32)
+    else:
+        flags = dict(total_timesteps=96, num_steps=8, num_minibatches=2, update_epochs=1, lstm_size=16)
+    return flags_of(script, **flags, num_envs=2 if is_atari(script) else 4, eval_episodes=2, cuda=False)
+
+
+def is_atari(script):
+    return hasattr(script.Args, "noop_max")
+
+
+def updates(algorithm, steps, **flags):
+    """How many gradient steps a small run of that length makes."""
+    args = small_args(algorithm, **flags)
+    if hasattr(args, "buffer_size"):
+        return (steps - args.learning_starts) // args.train_frequency
+    return steps // (args.num_envs * args.num_steps) * args.num_minibatches * args.update_epochs
+
+
+SMALL = {algorithm: small_flags(script) for algorithm, script in SCRIPTS.items()}
 
 
 def small_args(algorithm, **flags):
@@ -62,10 +76,16 @@ def environment(**variables):
     return {**os.environ, "PYTHONPATH": path, "PATH": programs, **variables}
 
 
+def heed_signals():
+    """`nohup` and a shell's `&` have these ignored, which a child would inherit."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def start(*arguments, **variables):
     command = [sys.executable, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, env=environment(**variables), **pipes)
+    return subprocess.Popen(command, env=environment(**variables), preexec_fn=heed_signals, **pipes)
 
 
 def finish(process, code=0):
@@ -151,7 +171,7 @@ def stop_at(step, monkeypatch, number=signal.SIGTERM):
 
 
 def spaces(algorithm, actions=None):
-    shape, default = ((64, 64, 3), 15) if "ppo" in algorithm else ((4, 84, 84), 4)
+    shape, default = ((4, 84, 84), 4) if is_atari(SCRIPTS[algorithm]) else ((64, 64, 3), 15)
     return SimpleNamespace(
         single_observation_space=gym.spaces.Box(0, 255, shape, np.uint8),
         single_action_space=gym.spaces.Discrete(actions or default),
@@ -198,7 +218,7 @@ def cue_games(algorithm):
     """A stand-in for a script's `make_envs`. DQN's reward is late, so that it has to bootstrap."""
 
     def make(seed):
-        if "ppo" in algorithm:
+        if not is_atari(SCRIPTS[algorithm]):
             return gym.wrappers.RecordEpisodeStatistics(CueGame((16, 16, 3), seed, delay=0))
         game = gym.wrappers.RecordEpisodeStatistics(CueGame((84, 84), seed, delay=1))
         return gym.wrappers.FrameStackObservation(game, 4)

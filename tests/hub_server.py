@@ -70,6 +70,8 @@ class Handler(BaseHTTPRequestHandler):
         if not match or match[1] not in hub.repos:
             return self.reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
         files, action = hub.repos[match[1]], match[2]
+        if action == "revision":
+            return self.reply({"id": match[1], "sha": revision, "siblings": [{"rfilename": name} for name in files]})
         if action == "tree":
             return self.reply([{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files])
         if action == "preupload":

@@ -17,6 +17,7 @@ from cleanrl_utils.storage import checkpoint
 from cleanrl_utils.storage.checkpoint import Checkpoint
 from rainbow_atari import Args, ReplayBuffer
 
+pytestmark = pytest.mark.quick
 CPU = torch.device("cpu")
 
 

@@ -9,14 +9,16 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import contents, python, stop_at, summary, train
+from helpers import DATA, contents, python, stop_at, summary, train
 from studies import EVENTS, write_run
 
 from cleanrl_utils import benchmark, status
 from cleanrl_utils.errors import RunError, Stopped, UsageError
 from cleanrl_utils.report import study
-from cleanrl_utils.storage import _sweep_logs
+from cleanrl_utils.storage import _sweeps
 from cleanrl_utils.system import files
+
+pytestmark = pytest.mark.quick
 
 
 def states(capsys, folder="runs"):
@@ -98,7 +100,7 @@ def test_a_run_that_is_over_is_judged_by_its_log(log, code, state, note, capsys)
     (job,) = planned("a")
     unfinished(job.name)
     job.log.write_text(f"$ python x.py --run-dir y\n{log}\n")
-    _sweep_logs.note_exit(job.log, code)
+    _sweeps.note_exit(job.log, code)
     for folder in ("runs", str(job.run_dir)):
         (row,) = states(capsys, folder).values()
         assert row[0] == state and "".join(row[6:]).startswith(note) and bool(note) == (len(row) > 6)
@@ -109,7 +111,7 @@ def test_a_dead_sweep_has_no_queue_and_a_run_resumed_by_hand_no_log(capsys):
     Path("runs/logs/host-1.queue").write_text(f"{waiting.name}\n{resumed.name}\n")
     resumed.log.write_text("error: old")
     unfinished(resumed.name).joinpath(EVENTS.replace("1000000000", "9000000000")).touch()
-    _sweep_logs.note_exit(resumed.log, 1)
+    _sweeps.note_exit(resumed.log, 1)
     found = states(capsys)
     resumed.run_dir.joinpath("summary.json").write_text('{"global_step": 1, "wall_time": 1}')
     assert states(capsys)["resumed__seed1"][0] == "finished"
@@ -138,7 +140,7 @@ def test_a_real_run_notes_how_it_ended(monkeypatch, capsys):
 
 def test_slurm_is_asked_about_its_jobs(monkeypatch, capsys):
     for number, job in enumerate(planned("pending", "running", "gone")):
-        _sweep_logs.note_slurm_id(job.log, f"7_{number}")
+        _sweeps.note_slurm_id(job.log, f"7_{number}")
     Path("squeue").write_text("#!/bin/sh\necho '7_0 PENDING'; echo '7_1 RUNNING'")
     Path("squeue").chmod(0o755)
     monkeypatch.setenv("PATH", os.getcwd())
@@ -157,7 +159,7 @@ def test_a_damaged_run_is_named_and_the_rest_are_shown(capsys):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_released_runs_have_a_status_and_a_score(version, capsys):
-    with tarfile.open(Path(__file__).with_name(f"runs_v{version}.tar.xz")) as archive:
+    with tarfile.open(DATA / f"runs_v{version}.tar.xz") as archive:
         archive.extractall("runs", filter="data")
     assert states(capsys)["dqn"][:3] == ["finished", "160", "160"]
     (dqn, ppo), problems = study.load([Path("runs")])

@@ -1,4 +1,4 @@
-"""Keeps every import path and name of a release working. The modules beside this one adapt old calls to new code."""
+"""Keeps every import path and name of a release working. The module beside this one adapts old calls to new code."""
 
 import importlib
 import sys
@@ -26,24 +26,31 @@ MOVED = {
     "tracking": "run.tracking",
     "trust": "storage.trust",
     "window": "enjoy.window",
-    "evals.dqn_eval": "_released.dqn_eval",
-    "evals.ppo_eval": "_released.ppo_eval",
-    "config:FORMAT_VERSION": "storage._records",
-    "config:LIBRARIES": "storage._provenance",
-    "config:describe": "storage._provenance",
-    "config:read": "storage._records:read_config",
-    "enjoy:find_script": "_released.functions",
-    "enjoy:report": "_released.functions",
-    "enjoy:settings_for": "_released.functions",
-    "envs.ids:game_name": "_released.functions",
-    "run:Envs": "_released.methods",
+    "accelerate:Graphed": "accelerate.cuda_graphs",
+    "config:FORMAT_VERSION": "storage._layout",
+    "config:LIBRARIES": "_released.adapters",
+    "config:describe": "storage.run_folder:_describe",
+    "config:read": "storage._layout:read_config",
+    "envs.ids:game_name": "_released.adapters",
+    "run:Envs": "_released.adapters",
     "run.progress:say": "system._console",
     "run.tracking:EPISODES": "storage._layout",
     "run.tracking:EVENTS": "storage._layout",
-    "run.tracking:log_files": "_released.functions",
-    "scores:SOURCES": "_released.functions",
-    "scores:normalize": "_released.functions",
-    "storage.models:build": "_released.scripts",
+    "run.tracking:WandbMirror": "run._wandb",
+    "run.tracking:log_files": "_released.adapters",
+    "scores:SOURCES": "_released.adapters",
+    "scores:normalize": "_released.adapters",
+    "storage.models:build": "_released.adapters",
+}
+
+# Models of release 66af77f carry these digests of its scripts' playing code, and today's scripts play them.
+PLAYERS = {
+    "69202c386667b6ad",
+    "b6dec0fe7e072496",
+    "81406a62a1d07a9b",
+    "bd682dc0247cb358",
+    "1344d2d10f5d3fc0",
+    "c9f959a3a6ad9967",
 }
 
 

@@ -8,27 +8,24 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from cleanrl_utils import _script, distributed
-from cleanrl_utils._released.methods import AcceleratorMethods
+from cleanrl_utils import contract, distributed
 from cleanrl_utils.accelerate import _transfer
-from cleanrl_utils.accelerate._pieces import InPieces, Stats
-from cleanrl_utils.accelerate._transfer import upload
-from cleanrl_utils.accelerate.cuda_graphs import Graphed
 from cleanrl_utils.errors import require
-from cleanrl_utils.system import _tuning, machine
+from cleanrl_utils.system import machine
 
 F = TypeVar("F", bound=Callable[..., Any])
+Stats = dict[str, Tensor]
 PIECE_SIZE = 32  # samples: few enough to stay in a CPU's cache, and enough to repay oneDNN's set-up for each call
 GPU_HEADROOM = 2e9  # bytes left free for networks, activations and cuDNN
 
 
-class Accelerator(AcceleratorMethods):
+class Accelerator:
     """Resolves `--cuda`, `--precision`, `--compile` and `--cuda-graphs`. `notes` says what could not be had."""
 
     def __init__(self, args: Any) -> None:
-        _script.require_flags(args, "cuda", "precision", "compile", "cuda_graphs")
+        contract._require_flags(args, "cuda", "precision", "compile", "cuda_graphs")
         cuda = args.cuda and torch.cuda.is_available()
         self.device = torch.device("cuda", distributed.local_rank()) if cuda else torch.device("cpu")
         self.precision = args.precision or ("tf32" if cuda else "fp32")
@@ -52,10 +49,11 @@ class Accelerator(AcceleratorMethods):
         if cuda:
             self._set_up_cuda(args.torch_deterministic)
         else:
-            _tuning.keep_freed_memory()
+            machine._keep_freed_memory()
         # Beside a GPU the cores belong to the games, and torch's idle threads would spin on them.
         torch.set_num_threads(1 if cuda else min(torch.get_num_threads(), machine.cores()))
         self.threads = torch.get_num_threads()
+        self._in_pieces_once = functools.lru_cache(8)(self.in_pieces)
 
     def _set_up_cuda(self, deterministic: bool) -> None:
         gpus = torch.cuda.device_count()
@@ -68,21 +66,29 @@ class Accelerator(AcceleratorMethods):
         torch.backends.cudnn.deterministic = deterministic
         torch.backends.cudnn.benchmark = not deterministic
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.precision == "tf32"
-        faster = ["--cuda-graphs"] * (not self.graphs and distributed.size() == 1) + ["--compile"] * (not self.compiles)
-        if faster:
+        unused = {"--cuda-graphs": not self.graphs and distributed.size() == 1, "--compile": not self.compiles}
+        if faster := [flag for flag in unused if unused[flag]]:
             self.notes.append(f"For more speed, try {' and '.join(faster)}; see docs/performance.md.")
         if self.compiles and deterministic:
             self.notes.append("With --compile a seed may not repeat exactly: some compiled kernels add in any order.")
 
     def __str__(self) -> str:
         cuda = self.device.type == "cuda"
-        parts = [f"cuda ({torch.cuda.get_device_name(self.device)})" if cuda else f"cpu (threads: {self.threads})"]
-        parts += [self.precision] + ["compiled"] * self.compiles + ["CUDA graphs"] * self.graphs
-        return ", ".join(parts + [f"{distributed.size()} ranks"] * (distributed.size() > 1))
+        device = f"cuda ({torch.cuda.get_device_name(self.device)})" if cuda else f"cpu (threads: {self.threads})"
+        modes = {
+            "compiled": self.compiles,
+            "CUDA graphs": self.graphs,
+            f"{distributed.size()} ranks": distributed.size() > 1,
+        }
+        return ", ".join([device, self.precision, *(mode for mode in modes if modes[mode])])
 
     def tensor(self, array: np.ndarray | Tensor, out: Tensor | None = None) -> Tensor:
         """`array` on the device, without waiting for it; or copied into `out`, wherever that is."""
-        return upload(array, self.device, out)
+        return _transfer.upload(array, self.device, out)
+
+    def tensors(self, nest: Any) -> Any:
+        """The same for all that is in nested tuples, lists and dicts, such as a replay's batch, in one upload."""
+        return _transfer.deliver(nest, self.device)
 
     def storage(self, shape: Sequence[int], dtype: Any, beside: float = 0) -> Tensor:
         """Zeros to keep frames in: on the GPU if they fit `beside` more bytes, else in host memory."""
@@ -96,7 +102,7 @@ class Accelerator(AcceleratorMethods):
     def release_cores(self) -> None:
         """Hand the cores to the games, after torch has worked on them."""
         if self.device == _transfer.HOST:
-            _tuning.rest_idle_threads()
+            machine._rest_idle_threads()
 
     def forward(self, function: F) -> F:
         """Wrap a forward pass (a policy or a loss) in `--precision` and `--compile`."""
@@ -104,36 +110,55 @@ class Accelerator(AcceleratorMethods):
             function = _in_bf16(function, self.device.type)
         return cast(F, torch.compile(function, dynamic=False)) if self.compiles else function
 
-    def in_pieces(self, function: Callable[..., Stats], size: int = PIECE_SIZE, steps: int = 0) -> Callable[..., Stats]:
+    def in_pieces(self, function: F, size: int = PIECE_SIZE, steps: int = 0) -> F:
         """Wrap a loss of large batches, which a CPU then takes up to `size` samples at a time on each core.
 
         `function` returns named numbers, "loss" among them. The results and their gradients are those of the
-        whole batch, up to rounding. With `steps`, each row is a sequence of that many samples, and is never cut;
-        the tensors in a tuple among the arguments are then of (rows, steps, ...).
+        whole batch, up to rounding. With `steps`, each row is a sequence of that many samples, and is never cut.
         """
         if self.device != _transfer.HOST:
             return function
+        from cleanrl_utils.accelerate._pieces import InPieces
+
         threads = 1 if self.compiles else self.threads  # compiled code brings its own
         tolerance = 3e-2 if self.precision == "bf16" else 1e-4
-        return InPieces(
-            function,
-            max(1, size // steps) if steps else max(size, PIECE_SIZE),
-            threads,
-            tolerance,
-            of_sequences=steps > 0,
-        )
+        rows = max(1, size // steps) if steps else max(size, PIECE_SIZE)
+        return cast(F, InPieces(function, rows, PIECE_SIZE, threads, tolerance))
 
     def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function of tensors in `--cuda-graphs`. Arrays among its arguments reach it in one upload."""
         if self.graphs:
+            from cleanrl_utils.accelerate.cuda_graphs import Graphed
+
             return Graphed(function, self.device)
 
         @functools.wraps(function)
         def on_device(*inputs: Any, **options: Any) -> Any:
-            leaves, layout = _transfer.flatten(inputs)
-            return function(*layout.unflatten(_transfer.deliver(leaves, self.device)), **options)
+            return function(*self.tensors(inputs), **options)
 
         return on_device
+
+    # The scripts of release 5925741 call these two.
+
+    def storage_device(self, size: float, beside: float = 0) -> torch.device:
+        """Where to keep `size` bytes of frames: on the GPU if they fit `beside` more bytes, else in host memory."""
+        if self.device.type == "cuda" and size + beside + GPU_HEADROOM > torch.cuda.mem_get_info(self.device)[0]:
+            self.notes.append(f"{size / 1e9:.1f} GB of frames do not fit on the GPU, so they stay in host memory.")
+            return _transfer.HOST
+        return self.device
+
+    def backward(self, loss_function: Callable[..., Any], model: nn.Module, batch: Sequence[Tensor]) -> Stats:
+        """Set the gradients of `model`, and of all else in the loss, to those of `loss_function(*batch)["loss"]`."""
+        from cleanrl_utils.accelerate._pieces import nodes_of
+
+        mixes_samples = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+        stats = (loss_function if mixes_samples else self._in_pieces_once(loss_function))(*batch)
+        model.zero_grad()
+        for node in nodes_of([stats["loss"]]):
+            if hasattr(node, "variable"):
+                node.variable.grad = None
+        stats["loss"].backward()
+        return {name: value.detach() for name, value in stats.items()}
 
 
 def _in_bf16(function: F, device_type: str) -> F:

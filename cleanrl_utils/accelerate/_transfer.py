@@ -19,8 +19,6 @@ ALIGNMENT = 64  # bytes; compiled kernels assume 16
 class Rows:
     """`source[ids]`, not yet gathered. A captured function receives the tensor, and gathers it in its own launch."""
 
-    __slots__ = ("ids", "source")
-
     def __init__(self, source: Tensor, ids: np.ndarray) -> None:
         self.source, self.ids = source, ids
 
@@ -73,30 +71,32 @@ def upload(array: np.ndarray | Tensor, device: torch.device, out: Tensor | None 
 
 
 class Parcel:
-    """The layout that takes arrays like these to a device in one transfer."""
+    """The layout that takes the arrays, host tensors and `Rows` among leaves like these to a device in one transfer."""
 
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
-        self.places, self.size = [], 0
-        for array in arrays:
-            self.places.append((array.shape, array.dtype, self.size, array.nbytes))
-            self.size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        self.places, self.size = {}, 0
+        for i, array in enumerate(map(_host_array, leaves)):
+            if array is not None:
+                self.places[i] = array.shape, array.dtype, self.size, self.size + array.nbytes
+                self.size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
 
-    def send(self, arrays: Sequence[np.ndarray], device: torch.device, out: Tensor | None = None) -> Tensor:
+    def send(self, leaves: Sequence[Any], device: torch.device, out: Tensor | None = None) -> Tensor:
         block = _staging([self.size], torch.uint8, device)
         memory = block.numpy()
-        for array, (shape, dtype, start, _) in zip(arrays, self.places, strict=True):
-            np.ndarray(shape, dtype, memory, start)[...] = array
+        for i, (shape, dtype, start, _) in self.places.items():
+            np.ndarray(shape, dtype, memory, start)[...] = _host_array(leaves[i])
         return _ship(block, device, out)
 
-    def open(self, block: Tensor) -> list[Tensor]:
-        """The arrays, as views of a block that was sent."""
-        return [
-            block[start : start + size].view(_torch_type(dtype)).view(shape)
-            for shape, dtype, start, size in self.places
-        ]
+    def open(self, leaves: Sequence[Any], block: Tensor) -> list[Any]:
+        """`leaves`, with a tensor from the block that was sent in place of each that travelled."""
+        opened = list(leaves)
+        for i, (shape, dtype, start, stop) in self.places.items():
+            tensor = block[start:stop].view(_torch_type(dtype)).view(shape)
+            opened[i] = gather(leaves[i].source, tensor) if isinstance(leaves[i], Rows) else tensor
+        return opened
 
 
-def host_array(leaf: object) -> np.ndarray | None:
+def _host_array(leaf: object) -> np.ndarray | None:
     """What has to travel for `leaf` to reach a device, if anything."""
     if isinstance(leaf, np.ndarray):
         return leaf
@@ -105,20 +105,14 @@ def host_array(leaf: object) -> np.ndarray | None:
     return leaf.numpy() if isinstance(leaf, Tensor) and on_host(leaf) and not leaf.requires_grad else None
 
 
-def deliver(leaves: Sequence[Any], device: torch.device) -> list[Any]:
-    """`leaves` with every array, host tensor and `Rows` as a tensor on `device`, in one transfer at most."""
-    found = {} if device == HOST else {i: a for i, a in enumerate(map(host_array, leaves)) if a is not None}
-    if len(found) > 1:
-        parcel = Parcel(list(found.values()))
-        sent = dict(zip(found, parcel.open(parcel.send(list(found.values()), device)), strict=True))
-    else:
-        sent = {i: upload(array, device) for i, array in found.items()}
-    delivered = []
-    for i, leaf in enumerate(leaves):
-        if i in sent:
-            leaf = gather(leaf.source, sent[i]) if isinstance(leaf, Rows) else sent[i]
-        delivered.append(upload(leaf, device) if isinstance(leaf, np.ndarray) else leaf)
-    return delivered
+def deliver(nest: Any, device: torch.device) -> Any:
+    """`nest` with every array, host tensor and `Rows` as a tensor on `device`, in one transfer at most."""
+    leaves, layout = flatten(nest)
+    if device == HOST:
+        leaves = [upload(leaf, HOST) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    elif (parcel := Parcel(leaves)).places:
+        leaves = parcel.open(leaves, parcel.send(leaves, device))
+    return layout.unflatten(leaves)
 
 
 def zeros(shape: Sequence[int], dtype: Any, device: torch.device, spare: float) -> tuple[Tensor, torch.device]:

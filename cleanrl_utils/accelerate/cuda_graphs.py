@@ -2,7 +2,8 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,8 @@ from optree import PyTreeSpec
 from torch import Tensor
 
 from cleanrl_utils.accelerate import _trace, _transfer
-from cleanrl_utils.accelerate._trace import Trace, Unfit
-from cleanrl_utils.accelerate._watch import Watch
-from cleanrl_utils.system._console import say
+from cleanrl_utils.accelerate._trace import Trace, Unfit, Watch
+from cleanrl_utils.system._console import first_line, say
 
 WARM_UP_CALLS = 3  # one to set things up, then two to compare
 _CHECK_EVERY = 2048  # calls; until then, each call whose number is a power of two
@@ -23,7 +23,7 @@ _MOST_SHAPES = 4
 class Graphed:
     """A function of tensors and arrays, captured after a few ordinary calls, once for each set of shapes.
 
-    A graph replays GPU work alone, so it freezes all that Python decided. The values that the function can read
+    A graph replays GPU work alone, so it freezes all that Python decided. The values within the function's reach
     are therefore compared before every replay, and its operators from time to time. At the first difference
     `cause` names it, and every later call is an ordinary one.
 
@@ -36,31 +36,29 @@ class Graphed:
         self.calls = 0
         self.cause = ""
         self.stream = torch.cuda.Stream()
-        self._watch: Watch | None = None
+        self._watch = Watch()
         self._graphs: dict[tuple[Any, ...], _Graph] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         self.calls += 1
-        leaves, layout = _transfer.flatten(inputs)
         if not self.cause:
+            leaves, layout = _transfer.flatten(inputs)
             try:
                 graph = self._graph_for(leaves, layout)
             except Unfit as cause:
                 self._give_up(cause)
             else:
                 return self._run(graph, leaves)
-        return self.function(*layout.unflatten(_transfer.deliver(leaves, self.device)))
+        return self.function(*_transfer.deliver(inputs, self.device))
 
     def _graph_for(self, leaves: list[Any], layout: PyTreeSpec) -> "_Graph":
-        if self._watch and (change := self._watch.change()):
-            raise Unfit(f"reads {change}; hold what changes in a tensor, in place, or pass it in as an array")
-        key = tuple(map(_kind, leaves))
+        if change := self._watch.change():
+            raise Unfit(f"can read {change}; hold what changes in a tensor, in place, or pass it in as an array")
+        key = layout, *map(_kind, leaves)
         if (graph := self._graphs.get(key)) is None:
             if len(self._graphs) == _MOST_SHAPES:
                 raise Unfit("is given shapes or Python values that keep changing; pass arrays of fixed shapes")
-            graph = self._graphs[key] = _Graph(self.function, leaves, layout, self.device, self.stream)
-        if graph.layout != layout:
-            raise Unfit("is given its arguments in changing forms")
+            graph = self._graphs[key] = _Graph(self, leaves, layout)
         if graph.calls == WARM_UP_CALLS:
             graph.capture()
         graph.require_unmoved()
@@ -70,33 +68,32 @@ class Graphed:
         graph.load(leaves)
         number = graph.calls
         if number == 1:
-            outputs = graph.call()
-            self._watch = self._watch or Watch(self.function, *leaves)
+            outputs = graph.call(contextlib.nullcontext())
         elif number <= WARM_UP_CALLS or number % _CHECK_EVERY == 0 or (number > 4 and number.bit_count() == 1):
             outputs = self._checked_call(graph)
         else:
             outputs = graph.replay()
+        if self.calls == 1:
+            self._watch = Watch(self.function, *(leaf for leaf in leaves if not isinstance(leaf, _transfer.Rows)))
         return graph.unload(leaves, *outputs)
 
     def _checked_call(self, graph: "_Graph") -> tuple[list[Any], PyTreeSpec]:
-        generators = self._watch.generators if self._watch else []
-        before = _trace.host_random_state(generators)
-        outputs = graph.call(trace := Trace())
+        before, trace = self._watch.random_state(), _OnDevice()
+        outputs = graph.call(trace.recording())
         try:
-            if _trace.host_random_state(generators) != before:
+            if self._watch.random_state() != before:
                 raise Unfit("draws a random number on the host; draw it with torch, on the device")
             graph.accept(trace, outputs[0])
         except Unfit as cause:
-            replays = graph.calls - 1 - graph.last_check if graph.calls > WARM_UP_CALLS else 0
-            self._give_up(
-                cause, f" Up to {replays:,} calls since the last check had the old behaviour." * bool(replays)
-            )
+            self._give_up(cause)
+            if graph.calls > WARM_UP_CALLS:
+                say(f"Up to {graph.calls - 1 - graph.last_check:,} calls since the last check had the old behaviour.")
         return outputs
 
-    def _give_up(self, cause: Unfit, more: str = "") -> None:
+    def _give_up(self, cause: Unfit) -> None:
         self.cause, self._graphs = str(cause), {}
         name = getattr(self.function, "__name__", "a function")
-        say(f"warning: `{name}` goes on without its CUDA graph from call {self.calls:,}: it {cause}.{more}")
+        say(f"warning: `{name}` goes on without its CUDA graph from call {self.calls:,}: it {cause}.")
 
 
 def _kind(leaf: Any) -> Any:
@@ -112,23 +109,36 @@ def _kind(leaf: Any) -> Any:
     return leaf if isinstance(leaf, bool | int | float | str) else id(leaf)
 
 
+class _OnDevice(Trace):
+    """Notes the first thing that no graph can hold, and lets the call go on."""
+
+    obstacle = ""
+
+    def run(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        if not self.obstacle:
+            # One number from the host is frozen like any other, unless it is a tensor that outlives the call.
+            tensors = [x for x in _trace.tensors_in((args, result)) if x.numel() and (x.dim() or id(x) in self.outer)]
+            is_upload = operator is torch.ops.aten.lift_fresh.default and (tensors or result.is_cuda)
+            if _trace.reads_values(operator, args):
+                self.obstacle = (
+                    f"reads a tensor's value on the host{_trace.user_line()}; return it, and read it outside"
+                )
+            elif is_upload or any(map(_transfer.on_host, tensors)):
+                self.obstacle = f"uses data from the host{_trace.user_line()}; keep it on the device, or pass it in"
+        return result
+
+
 class _Graph:
     """The function on inputs of one set of shapes, which always lie at the same addresses."""
 
-    def __init__(
-        self, function: Callable[..., Any], leaves: list[Any], layout: PyTreeSpec, device: torch.device, stream: Any
-    ) -> None:
-        self.function, self.layout, self.device, self.stream = function, layout, device, stream
+    def __init__(self, owner: Graphed, leaves: list[Any], layout: PyTreeSpec) -> None:
+        self.function, self.device, self.stream, self.layout = owner.function, owner.device, owner.stream, layout
         self.calls = self.last_check = 0
-        arrays = {i: array for i, array in enumerate(map(_transfer.host_array, leaves)) if array is not None}
-        self._sent = list(arrays)
-        self._copied = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and i not in arrays]
-        self._sources = {i: leaf.source for i, leaf in enumerate(leaves) if isinstance(leaf, _transfer.Rows)}
-        self._parcel = _transfer.Parcel(list(arrays.values()))
-        self._block = torch.empty(self._parcel.size, dtype=torch.uint8, device=device)
+        self._parcel = _transfer.Parcel(leaves)
+        self._block = torch.empty(self._parcel.size, dtype=torch.uint8, device=self.device)
+        self._copied = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and i not in self._parcel.places]
         self._inputs = [torch.empty_like(leaf) if i in self._copied else leaf for i, leaf in enumerate(leaves)]
-        for i, view in zip(self._sent, self._parcel.open(self._block), strict=True):
-            self._inputs[i] = view
         self._returned: list[int] = []  # the inputs that the function changes in place
         self._trace: Trace | None = None
         self._parameters: list[Tensor] = []
@@ -136,9 +146,8 @@ class _Graph:
 
     def load(self, leaves: list[Any]) -> None:
         self.calls += 1
-        if self._sent:
-            arrays: list[Any] = [_transfer.host_array(leaves[i]) for i in self._sent]
-            self._parcel.send(arrays, self.device, self._block)
+        if self._parcel.places:
+            self._parcel.send(leaves, self.device, self._block)
         for i in self._copied:
             self._inputs[i].copy_(leaves[i])
 
@@ -148,32 +157,26 @@ class _Graph:
         # The next call overwrites the originals.
         return layout.unflatten([value.clone() if isinstance(value, Tensor) else value for value in outputs])
 
-    def _apply(self) -> Any:
-        inputs = [
-            _transfer.gather(self._sources[i], x) if i in self._sources else x for i, x in enumerate(self._inputs)
-        ]
-        return self.function(*self.layout.unflatten(inputs))
+    def _apply(self) -> tuple[list[Any], PyTreeSpec]:
+        return _transfer.flatten(self.function(*self.layout.unflatten(self._parcel.open(self._inputs, self._block))))
 
-    def call(self, trace: Trace | None = None) -> tuple[list[Any], PyTreeSpec]:
+    def call(self, context: contextlib.AbstractContextManager[None]) -> tuple[list[Any], PyTreeSpec]:
         """An ordinary call. It uses the stream that is captured, on which cuDNN and the optimiser must set up."""
-        versions = [self._inputs[i]._version for i in self._copied]
+        versions = {i: self._inputs[i]._version for i in self._copied}
         torch.cuda.synchronize()
-        with torch.cuda.stream(self.stream), trace.observing() if trace else contextlib.nullcontext():
+        with torch.cuda.stream(self.stream), context:
             outputs = self._apply()
         torch.cuda.synchronize()
-        self._returned = [i for i, old in zip(self._copied, versions, strict=True) if self._inputs[i]._version != old]
-        return _transfer.flatten(outputs)
+        self._returned = [i for i in versions if self._inputs[i]._version != versions[i]]
+        return outputs
 
-    def accept(self, trace: Trace, outputs: list[Any]) -> None:
+    def accept(self, trace: _OnDevice, outputs: list[Any]) -> None:
         """Take `trace` as what the graph does, unless no graph could do it or an earlier call did otherwise."""
         if trace.obstacle:
             raise Unfit(trace.obstacle)
-        if any(isinstance(value, Tensor) and value.requires_grad for value in outputs):
-            raise Unfit("returns a tensor that requires a gradient; detach it")
-        if not all(isinstance(value, Tensor | None) for value in outputs):
-            raise Unfit("returns a Python value; return tensors")
-        if self._trace:
-            trace.require_same(self._trace)
+        if not all(value is None or (isinstance(value, Tensor) and not value.requires_grad) for value in outputs):
+            raise Unfit("returns a Python value, or a tensor that requires a gradient; return detached tensors")
+        _require_same(self._trace or trace, trace)
         self._trace, self.last_check = trace, self.calls
         whole = (tensor for tensor in trace.outer.values() if tensor._base is None)  # a view may refuse the question
         self._parameters = [tensor for tensor in whole if tensor.requires_grad and tensor.is_leaf]
@@ -188,12 +191,11 @@ class _Graph:
         before = {tensor: tensor.grad for tensor in self._parameters}
         try:
             with _capturing(self._graph, self.stream):
-                self._outputs = _transfer.flatten(self._apply())
+                self._outputs = self._apply()
         except Exception as error:
             with contextlib.suppress(Exception), _capturing(torch.cuda.CUDAGraph(), self.stream):
                 self._block.zero_()  # only a capture that ends well puts the random generator back to ordinary use
-            first = error.__context__ or error
-            raise Unfit(f"could not be captured ({(str(first).strip() or repr(first)).splitlines()[0]})") from None
+            raise Unfit(f"could not be captured ({first_line(error.__context__ or error)})") from None
         self._gradients = [(tensor, tensor.grad) for tensor, old in before.items() if tensor.grad is not old]
 
     def replay(self) -> tuple[list[Any], PyTreeSpec]:
@@ -202,6 +204,17 @@ class _Graph:
             if parameter.grad is not gradient:
                 parameter.grad = gradient
         return self._outputs
+
+
+def _require_same(earlier: Trace, later: Trace) -> None:
+    for then, now in itertools.zip_longest(earlier.steps, later.steps):
+        if not then or not now or then.operator != now.operator:
+            raise Unfit(f"takes another branch than before{(now or then).line}; branch outside it")
+        for old, new in itertools.zip_longest(then.numbers, now.numbers):
+            if old != new:
+                raise Unfit(f"uses a number that changed from {old} to {new}{now.line}; pass it in as an array")
+        if (then.origins, then.shapes) != (now.origins, now.shapes):
+            raise Unfit(f"uses another tensor than before{now.line}; change tensors in place")
 
 
 @contextlib.contextmanager

@@ -18,16 +18,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cleanrl_utils import cli
-from cleanrl_utils.benchmark import _check, _cleanrl, _code, _grid
+from cleanrl_utils.benchmark import _check, _command
 from cleanrl_utils.benchmark.jobs import Job, search_path
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
 from cleanrl_utils.scores import SUITES
-from cleanrl_utils.storage import _sweep_logs, _sweeps
-from cleanrl_utils.system import files, machine, signals
+from cleanrl_utils.storage import _sweeps
+from cleanrl_utils.system import _console, files, machine, signals
 
 MANIFEST = _sweeps.MANIFEST
 STATUS_SECONDS = 60
 _MOST_RUNS = 100_000
+# CleanRL's sweep has these. For each: the values that ask for what happens here anyway, and the advice for any other.
+_CLEANRL_FLAGS = {
+    "--auto-tag": (cli.FALSE, "each run records its git commit in config.json; for wandb tags, export WANDB_TAGS"),
+    "--slurm-ntasks": (("1",), "a job is one task; for several GPUs, put torchrun in --command and set --slurm-gpus"),
+    "--slurm-nodes": (("1",), "a job has one node; --workers limits how many jobs run at once"),
+    "--slurm-total-cpus": ((), "give the cores of each job as --slurm-cpus"),
+    "--slurm-template-path": ((), "use --slurm or --slurm-partition, and the other --slurm flags in --help"),
+}
 Worker = tuple[dict[str, str], list[int]]  # environment variables and cores
 
 
@@ -41,7 +49,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--start-seed", type=int, default=1, help="the first seed (default: 1)")
     add("--seeds", type=int, nargs="+", help="these seeds, in place of --num-seeds and --start-seed")
     add("--workers", type=int, help="runs at once; 0 only prints the commands (default: one per GPU; all on Slurm)")
-    add("--out", type=cli._path, default=Path("runs/sweep"), help="the folder for runs and logs (default: runs/sweep)")
+    add(
+        "--out",
+        type=_console.path,
+        default=Path("runs/sweep"),
+        help="the folder for runs and logs (default: runs/sweep)",
+    )
     add("--code", choices=["kept", "new"], help="which version goes on, if the script was edited since the sweep began")
     add("--no-check", action="store_true", help="do not have the script check each run's flags first")
     add = parser.add_argument_group("Slurm").add_argument
@@ -50,10 +63,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--slurm-account", help="the account to charge")
     add("--slurm-minutes", type=int, default=720, help="time limit, after which a job requeues (default: 720)")
     add("--slurm-cpus", type=int, default=8, help="cores per job (default: 8)")
-    add("--slurm-gpus", type=int, default=1, help="GPUs per job (default: 1)")
+    add("--slurm-gpus", "--slurm-gpus-per-task", type=int, default=1, help="GPUs per job (default: 1)")
     add("--slurm-mem-gb", type=int, default=16, help="memory per job (default: 16)")
     add("--slurm-wait", action="store_true", help="wait for the jobs, and report their failures")
-    args = parser.parse(_cleanrl.translated(sys.argv[1:] if argv is None else argv))
+    for name in _CLEANRL_FLAGS:
+        add(name, nargs="?", const="", help=argparse.SUPPRESS)
+    add("--no-auto-tag", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse(argv)
+    for name, (harmless, advice) in _CLEANRL_FLAGS.items():
+        value = getattr(args, name[2:].replace("-", "_"))
+        require(value is None or value.lower() in harmless, f"CleanRL's {name} is not needed here: {advice}")
     require(all(0 <= seed < 2**32 for seed in args.seeds or ()), f"--seeds are from 0 to {2**32 - 1}")
     require(
         not args.seeds or (args.num_seeds, args.start_seed) == (3, 1),
@@ -75,16 +94,16 @@ def plan(args: argparse.Namespace) -> list[Job]:
     except ValueError as error:
         raise UsageError(f"--command cannot be split into words ({error}); check its quotes") from None
     require(command, "--command is empty; give one such as 'python dqn_atari.py'")
-    axes = _grid.axes(args.grid, command)
+    axes = _command.axes(args.grid, command)
     env_ids = dict.fromkeys(env_id for name in args.env_ids for env_id in SUITES.get(name.lower(), [name]))
     seeds: Sequence[int] = range(args.start_seed, args.start_seed + args.num_seeds)
     require(seeds[-1] < 2**32, f"seeds end at {2**32 - 1}; lower --start-seed or --num-seeds")
     seeds = list(dict.fromkeys(args.seeds)) if getattr(args, "seeds", None) else seeds
     require(
-        len(seeds) * len(env_ids) * _grid.size(axes) <= _MOST_RUNS,
-        f"a sweep has at most {_MOST_RUNS:,} runs; lower --num-seeds{', or shorten --grid' * bool(axes)}",
+        len(seeds) * len(env_ids) * _command.size(axes) <= _MOST_RUNS,
+        f"a sweep has at most {_MOST_RUNS:,} runs; lower --num-seeds, or shorten --grid",
     )
-    commands = {variant: command + _grid.words(variant) for variant in _grid.variants(axes)}
+    commands = {variant: command + _command.words(variant) for variant in _command.variants(axes)}
     jobs = [
         Job(words, env_id, seed, args.out, variant)
         for seed in seeds
@@ -179,17 +198,19 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
             if running:
                 print(f"Waiting for {len(running)} runs to checkpoint.", flush=True)
             for process, (job, _) in running.items():
-                _sweep_logs.note_exit(job.log, process.wait())
+                _sweeps.note_exit(job.log, process.wait())
         if number := signals.received():
             for job in alive:
                 print(f"{job.name} is left running, since this sweep did not start it.")
-            print(f"{describe_failures(failed)}\n" * bool(failed) + "Stopped. The same command continues the sweep.")
+            if failed:
+                print(describe_failures(failed))
+            print("Stopped. The same command continues the sweep.")
             raise Stopped(number)
     return failed
 
 
 def describe_failures(failed: list[Job]) -> str:
-    lines = (f"  {job.name} ({job.log}): {_sweep_logs.failure(job.log) or job.last_line()}" for job in failed)
+    lines = (f"  {job.name} ({job.log}): {_sweeps.failure(job.log) or job.last_line()}" for job in failed)
     return "\n".join([f"{len(failed)} failed:", *lines])
 
 
@@ -201,27 +222,25 @@ def _prepared(jobs: list[Job], args: argparse.Namespace) -> list[Job]:
     )
     require(not args.slurm or shutil.which("sbatch"), "--slurm needs sbatch; run this on the cluster's login node")
     files.require_writable(args.out, "--out")
-    left, code = [job for job in jobs if not job.is_done()], _code.find(command)
-    if (
-        code and len({tuple(job.command[code.start : code.end]) for job in jobs}) > 1
-    ):  # as with a script for each {env_id}
-        code = None
+    left, code = [job for job in jobs if not job.is_done()], _command.find(command)
+    if code and len({tuple(job.command[code.start : code.end]) for job in jobs}) > 1:
+        code = None  # as with a script for each {env_id}
     if not left:
-        if code and _code.earlier_version(code, args.out):
+        if code and _command.earlier_version(code, args.out):
             print(f"warning: {code.script.name} has changed since these runs; give it another --out.", file=sys.stderr)
         code = None
     elif code is None:
         print("warning: --command runs no one Python file, so flags and edits go unchecked.", file=sys.stderr)
     else:
-        code = _code.choose(code, args.out, args.code)
+        code = _command.choose(code, args.out, args.code)
         if not _check.can_check(code):
             print(f"warning: {code.script.name} does not call cli.main, so its flags go unchecked.", file=sys.stderr)
         elif not args.no_check:
             print(f"Checking the flags of {len(left)} runs.", flush=True)
             _check.require_runnable(left, code, _ranks(command, 1, 1), is_here=not args.slurm)
-        code = _code.keep(code, args.out)
+        code = _command.keep(code, args.out)
     for job in set(jobs) - set(left):  # another command may have failed in its folder since
-        _sweep_logs.note_exit(job.log, None)
+        _sweeps.note_exit(job.log, None)
     write_manifest([dataclasses.replace(job, code=code) for job in jobs], args.out)
     return [dataclasses.replace(job, code=code) for job in left]
 
@@ -247,8 +266,8 @@ def sweep(argv: Sequence[str] | None = None) -> None:
             print(f"Using {machine.cores()} workers, one per core.")
         workers = divide(min(wanted, machine.cores()), machine.core_ids(), machine.cores(), gpus, left[0].base_command)
         for job in left:
-            _sweep_logs.note_exit(job.log, None)
-        with _sweep_logs.queued(args.out / _sweeps.LOGS, (job.name for job in left)):
+            _sweeps.note_exit(job.log, None)
+        with _sweeps.queued(args.out / _sweeps.LOGS, (job.name for job in left)):
             failed = run_locally(left, workers)
     if left and failed:
         raise RunError(describe_failures(failed))

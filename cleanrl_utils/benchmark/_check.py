@@ -7,7 +7,6 @@ import ast
 import dataclasses
 import functools
 import json
-import os
 import runpy
 import subprocess
 import sys
@@ -17,15 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl_utils import checks, cli, config
-from cleanrl_utils.benchmark import _code
+from cleanrl_utils.benchmark import _command
 from cleanrl_utils.benchmark.jobs import Job
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout, _records, _weights, models
+from cleanrl_utils.storage import _layout, models, run_folder
+from cleanrl_utils.system import _console
 
 _CHILD = "from cleanrl_utils.benchmark._check import _in_child; _in_child()"
 
 
-def can_check(code: _code.Code) -> bool:
+def can_check(code: _command.Code) -> bool:
     try:
         nodes = ast.walk(ast.parse(code.copy.read_bytes()))
     except (SyntaxError, ValueError):
@@ -33,10 +33,10 @@ def can_check(code: _code.Code) -> bool:
     return any(isinstance(node, ast.Call) and ast.unparse(node.func) == "cli.main" for node in nodes)
 
 
-def require_runnable(jobs: Sequence[Job], code: _code.Code, ranks: int, is_here: bool) -> None:
+def require_runnable(jobs: Sequence[Job], code: _command.Code, ranks: int, is_here: bool) -> None:
     """`is_here` says whether the runs will have this machine's memory and GPUs."""
     launcher = jobs[0].command[: code.start]
-    python = next((launcher[: i + 1] for i, word in enumerate(launcher) if _code.is_python(word)), [sys.executable])
+    python = next((launcher[: i + 1] for i, word in enumerate(launcher) if _command.is_python(word)), [sys.executable])
     variables = dict(RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)) if ranks > 1 else {}
     runs = [{"name": job.name, "words": job.command[code.end :]} for job in jobs]
     with tempfile.TemporaryFile("w+") as request:
@@ -52,11 +52,12 @@ def require_runnable(jobs: Sequence[Job], code: _code.Code, ranks: int, is_here:
         )
     if result.returncode:
         _, found, message = result.stderr.strip().rpartition("\0")
+        if found:
+            advice = "" if is_here else "\nIf only this node lacks something, pass --no-check."
+            raise UsageError(f"no run was started. {message}{advice}")
         ending = "\n".join(message.splitlines()[-6:])
         raise UsageError(
-            f"no run was started. {message}" + "\nIf only this node lacks something, pass --no-check." * (not is_here)
-            if found
-            else f"no run was started, since {code.script.name} fails here; --no-check skips this trial.\n{ending}"
+            f"no run was started, since {code.script.name} fails here; --no-check skips this trial.\n{ending}"
         )
 
 
@@ -111,25 +112,22 @@ def _require_fit_folder(args: Any, script: Path | None) -> None:
     folder, model = Path(args.run_dir), getattr(args, "load_model", None)
     if (folder / _layout.CONFIG).exists():
         try:
-            saved = _records.read_config(folder)
+            saved = _layout.read_config(folder)
         except UsageError:  # one damaged run fails by itself, and does not hold up the rest
             return
         config.require_same_experiment(folder, saved, args, saved["algorithm"])
-        copy = folder / Path(saved["script"]).name
-        if script and copy.name != script.name and copy.is_file() and copy.read_bytes() != script.read_bytes():
-            raise UsageError(f"{folder} was trained by {copy.name}; give {script.name} another --out")
+        if script:
+            run_folder._require_same_script(folder, saved, script)
     elif model:
-        path = Path(os.path.expanduser(model))
+        path = _console.path(model)
         require(path.exists(), f"--load-model: there is no {model}")
         require(
             not path.is_dir() or (path / _layout.SUMMARY).exists(),
             f"--load-model: {model} is not a finished run; wait for it, name a snapshot, or pass --no-check",
         )
         if not getattr(args, "transfer", False):
-            weights = _read_weights(path)
+            weights = _read_model(path)
             models.require_made_for(weights, str(weights.algorithm), args.env_id)
 
 
-@functools.lru_cache(1)
-def _read_weights(path: Path) -> models.Model:
-    return _weights.read(path)[0]
+_read_model = functools.lru_cache(1)(models.read)

@@ -6,15 +6,14 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from cleanrl_utils.benchmark import _code, _grid
-from cleanrl_utils.storage import _layout, _sweep_logs, _sweeps
+from cleanrl_utils.benchmark import _command
+from cleanrl_utils.storage import _layout, _sweeps
 from cleanrl_utils.system import files
 
-STOPPED_CODES = _sweep_logs.STOPPED_CODES
+STOPPED_CODES = _sweeps.STOPPED_CODES
 
 
 def search_path() -> str:
@@ -28,13 +27,13 @@ class Job:
     env_id: str
     seed: int
     out: Path
-    variant: _grid.Variant = ()
-    code: _code.Code | None = None
+    variant: _command.Variant = ()
+    code: _command.Code | None = None
 
     @property
     def name(self) -> str:
         name = f"{files.safe_name(self.env_id)}__seed{self.seed}"
-        return f"{_grid.folder(self.variant)}/{name}" if self.variant else name
+        return f"{_command.folder(self.variant)}/{name}" if self.variant else name
 
     @property
     def run_dir(self) -> Path:
@@ -46,7 +45,7 @@ class Job:
 
     @property
     def command(self) -> list[str]:
-        words = (_grid.filled(word, self.env_id, self.seed) for word in self.base_command)
+        words = (_command.filled(word, self.env_id, self.seed) for word in self.base_command)
         return [*words, "--env-id", self.env_id, "--seed", str(self.seed), "--run-dir", str(self.run_dir)]
 
     def is_done(self) -> bool:
@@ -62,7 +61,7 @@ class Job:
         self.log.with_suffix(".done").write_text(shlex.join(self.base_command))
 
     def _note_exit(self, code: int) -> None:
-        _sweep_logs.note_exit(self.log, code)
+        _sweeps.note_exit(self.log, code)
         if code == 0:
             self.mark_done()
 
@@ -85,12 +84,9 @@ class Job:
             variables = variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("a") as log:
-            for _ in range(5):  # `status` holds the lock for an instant when it looks
-                with contextlib.suppress(OSError):
-                    files._lock(log)  # the run inherits it, so it shows as alive before it has claimed its folder
-                    break
-                time.sleep(0.02)
-            _sweep_logs.note_exit(self.log, None)
+            with contextlib.suppress(OSError):
+                files._lock(log)  # the run inherits it, so it shows as alive before it has claimed its folder
+            _sweeps.note_exit(self.log, None)
             print(f"$ {shlex.join(command)}", file=log, flush=True)
             return subprocess.Popen(
                 command,
@@ -103,6 +99,6 @@ class Job:
             )
 
     def last_line(self) -> str:
-        lines = _sweep_logs.last_lines(self.log)
+        lines = _sweeps.last_lines(self.log)
         errors = [line for line in lines[-2:] if line.startswith("error:")]  # a second line may give the remedy
         return (errors or lines or [""])[-1]

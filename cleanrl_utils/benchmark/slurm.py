@@ -11,7 +11,7 @@ from typing import Any
 
 from cleanrl_utils.benchmark.jobs import STOPPED_CODES, Job
 from cleanrl_utils.errors import RunError, UsageError, require
-from cleanrl_utils.storage import _sweep_logs, _sweeps
+from cleanrl_utils.storage import _sweeps
 from cleanrl_utils.system import machine
 
 WARNING_SECONDS = 90  # how long before the time limit Slurm signals a job
@@ -59,8 +59,8 @@ def submit(jobs: list[Job], args: argparse.Namespace, cluster: str = "slurm") ->
         raise UsageError("--slurm needs submitit; run `pip install submitit`") from None
 
     queue = _queued_ids() if cluster == "slurm" else set()
-    queued = [job for job in jobs if _sweep_logs.slurm_id(job.log) in queue]
-    jobs = [job for job in jobs if _sweep_logs.slurm_id(job.log) not in queue]
+    queued = [job for job in jobs if _sweeps.slurm_id(job.log) in queue]
+    jobs = [job for job in jobs if _sweeps.slurm_id(job.log) not in queue]
     if queued:
         print(f"{len(queued)} are still in the queue, and are left there.")
     require(jobs or not args.slurm_wait, "--slurm-wait: every run is already in the queue; watch them with squeue")
@@ -105,7 +105,7 @@ def _submit_array(executor: Any, jobs: list[Job]) -> list[Any]:
     except submitit.core.utils.FailedJobError as error:
         raise UsageError(f"Slurm refused the jobs ({' '.join(str(error).split())}); check the --slurm flags") from None
     for job, handle in zip(jobs, handles, strict=True):
-        _sweep_logs.note_slurm_id(job.log, handle.job_id)
+        _sweeps.note_slurm_id(job.log, handle.job_id)
         print(f"submitted {job.name} as job {handle.job_id}; log: {job.log}", flush=True)
     return handles
 
@@ -121,4 +121,4 @@ def _submitit_folder(out: Path) -> Path:
 
 
 def _queued_ids() -> set[str]:
-    return set(_sweep_logs.slurm_queue("--me"))
+    return set(_sweeps.slurm_queue("--me"))

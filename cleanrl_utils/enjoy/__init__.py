@@ -1,7 +1,6 @@
 """Play a trained agent from a run folder, a model file or the Hugging Face Hub, and report its score."""
 
 import dataclasses
-import os
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -10,16 +9,16 @@ from typing import Any, Literal
 
 import torch
 
-from cleanrl_utils import _script, checks, config, scores, video
-from cleanrl_utils._released import scripts
+from cleanrl_utils import checks, config, contract, scores, video
+from cleanrl_utils._released import adapters
 from cleanrl_utils.enjoy._finding import find_model, script_for
 from cleanrl_utils.enjoy.window import Window
 from cleanrl_utils.envs import _suites, atari
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, _loop
 from cleanrl_utils.scores import stats
-from cleanrl_utils.storage import _layout, _sources, models
-from cleanrl_utils.system import files
+from cleanrl_utils.storage import _sources, models
+from cleanrl_utils.system import _console, files
 
 LEVEL_FLAGS = ("distribution_mode", "num_levels", "start_level")
 
@@ -69,7 +68,7 @@ class Args:
 
 
 def enjoy(args: Args) -> Evaluation:
-    json_path = args.json and os.path.expanduser(args.json)
+    json_path = args.json and str(_console.path(args.json))
     if json_path:
         files.require_writable(Path(json_path).parent, "--json")
         require(not Path(json_path).is_dir(), f"--json: {json_path} is a folder; name a file")
@@ -80,9 +79,8 @@ def enjoy(args: Args) -> Evaluation:
 
     with ExitStack() as stack:
         module = stack.enter_context(_sources.imported(*script_for(args.script, model, copy)))
-        script = _script.Script(scripts.adapted(vars(module), model.flags))
-        settings = _settings(args, script.Args, model)
-        models.require_made_for(model, str(model.algorithm), settings.env_id)
+        script = contract._script(adapters.adapted(vars(module), model.flags))
+        settings = settings_for(args, script, model, str(model.algorithm))
         envs = stack.enter_context(closing(script.make_envs(_loop.for_evaluation(settings), [0])))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(model.flags.get("seed", 0))  # for anything that the network draws once and does not save
@@ -100,23 +98,29 @@ def enjoy(args: Args) -> Evaluation:
         if args.inspect:
             from cleanrl_utils.enjoy._inspector import Inspector
 
-            captions = _captions(model, settings)
-            watch = Inspector(network, f"{name}-inspect", *captions, is_greedy=hasattr(settings, "eval_epsilon"))
+            watch = Inspector(script, settings, network, f"{name}-inspect", *_captions(model, settings))
             stack.callback(watch.close)
         evaluation = _loop.play(script, settings, network, video_name, show, watch=watch)
         has_own_levels = all(getattr(args, name) is None for name in LEVEL_FLAGS[1:])
         if has_own_levels and (unseen := _loop.on_held_out_levels(settings)):
             evaluation.held_out = _loop.play(script, unseen, network, show=show)
 
-    _report(evaluation, settings, json_path)
-    for folder in [name] * args.capture_video + [f"{name}-inspect"] * args.inspect:
-        print(f"Video: {video.newest(video.folder_of(folder))}")
+    report(evaluation, str(model.algorithm), settings, json_path)
+    for folder in (name, f"{name}-inspect"):
+        if path := video.newest(video.folder_of(folder)):
+            print(f"Video: {path}")
     return evaluation
+
+
+def find_script(args: Args, model: models.Model, copy: Path | None) -> Any:
+    """The script that plays `model`, as a module."""
+    with _sources.imported(*script_for(args.script, model, copy)) as module:
+        return module
 
 
 def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
     suite, game = _suites.identify(settings.env_id)
-    step = None if model.path.name == _layout.STATE else models._label(model.path).get("step")
+    step = model.label.get("step")
     facts: list[Any] = [model.flags.get("exp_name"), isinstance(step, int) and f"after {step:,} steps of training"]
     facts += [getattr(settings, "distribution_mode", None) and f"{settings.distribution_mode} mode"]
     title = game if suite is _suites.OTHER else game.replace("_", " ").title()
@@ -125,9 +129,9 @@ def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
     )
 
 
-def _settings(args: Args, args_class: Any, model: models.Model) -> Any:
+def settings_for(args: Args, script: Any, model: models.Model, algorithm: str) -> Any:
     """The script's `Args`: its defaults, then the model's flags, then the ones given here."""
-    names = {field.name for field in dataclasses.fields(args_class)}
+    names = {field.name for field in dataclasses.fields(script.Args)}
     shared = ("env_id", "seed", "eval_episodes", "eval_epsilon", "max_episode_frames", *LEVEL_FLAGS)
     given = {name: getattr(args, name) for name in shared if getattr(args, name) is not None}
     for name in given:
@@ -137,23 +141,23 @@ def _settings(args: Args, args_class: Any, model: models.Model) -> Any:
         given = {"num_levels": 0} | given
     if given.get("num_levels") == 0:
         given = {"start_level": 0} | given
-    settings = args_class(**_script.typed_flags(args_class, model.flags | given))
-    _script.require_flags(settings, "env_id", "seed", "eval_episodes")
+    settings = script.Args(**config._typed_flags(script.Args, model.flags | given))
+    contract._require_flags(settings, "env_id", "seed", "eval_episodes")
     checks.between(settings, 0, 2**32 - 1, "seed")
     checks.between(settings, 1, 1_000_000, "eval_episodes")
     checks.between(settings, 0, 1, *{"eval_epsilon"} & names)
     if args.max_episode_frames is not None:
         atari.Protocol.of(vars(settings)).check()
+    models.require_made_for(model, algorithm, settings.env_id)
     return settings
 
 
-def _report(evaluation: Evaluation, settings: Any, json_path: str | None) -> None:
+def report(evaluation: Evaluation, algorithm: str, settings: Any, json_path: str | None) -> None:
     result = evaluation.as_dict() | _describe(evaluation, settings, "Levels")
     if evaluation.held_out:
         result["held_out"] |= _describe(evaluation.held_out, _loop.on_held_out_levels(settings), "Held-out levels")
         print(f"Generalisation gap: {result['generalization_gap']:.2f}")
     if json_path:
-        Path(json_path).parent.mkdir(parents=True, exist_ok=True)
         files.write_json(Path(json_path), result)
 
 
@@ -165,7 +169,7 @@ def _describe(evaluation: Evaluation, settings: Any, heading: str) -> dict[str, 
         print(f"{heading}: {'the one level' if mode == 'exploration' else ids}, in {mode} mode")
     for i, (score, length, cut) in enumerate(zip(evaluation.returns, evaluation.lengths, evaluation.cut, strict=True)):
         level = f", level {evaluation.levels[i]}" if evaluation.levels else ""
-        print(f"episode {i}: return {score:g}, length {length}{level}{' (cut at the frame cap)' * cut}")
+        print(f"episode {i}: return {score:g}, length {length}{level}{' (cut at the frame cap)' if cut else ''}")
     interval = stats.interval([evaluation.returns], stats.mean)
     print(f"{settings.env_id}: {dataclasses.replace(evaluation, held_out=None)}")
     if interval:

@@ -16,3 +16,18 @@ def _reports(infos: dict[str, Any]) -> list[tuple[int, float, int]]:
         if "episode" in source
         for game in source["_episode"].nonzero()[0].tolist()
     ]
+
+
+def recorded(envs: Any, video_name: str | None) -> Any:
+    """A game, or the first of a vector environment, recorded to `videos/{video_name}/`; with no name, as it is."""
+    if not video_name:
+        return envs
+    from cleanrl_utils import video
+
+    return (video.RecordFirstEnv if hasattr(envs, "num_envs") else video.RecordVideo)(envs, video_name)
+
+
+def _layers(env: Any) -> list[Any]:
+    """An environment and all that it wraps, from the outside in; the games of a vector environment too."""
+    inner = [env.env] if env is not env.unwrapped and "env" in vars(env) else vars(env).get("envs", [])
+    return [env, *(layer for each in inner for layer in _layers(each))]

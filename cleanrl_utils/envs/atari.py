@@ -1,6 +1,8 @@
 """Atari: game ids, and two back ends that play the same game in the same way."""
 
 import functools
+import inspect
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -8,15 +10,19 @@ import ale_py
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils import checks, video
+from cleanrl_utils import checks
+from cleanrl_utils.envs import recorded
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.envs.pool import PoolEnv, import_envpool
+from cleanrl_utils.storage import _sources
 
 NOOP_MAX = 30
 FRAME_SKIP = 4
 MAX_FRAMES = 108_000
 MAX_STEPS = (MAX_FRAMES - NOOP_MAX) // FRAME_SKIP  # whole steps, so that a cut game has a true last frame
 ENV_BYTES = 5_000_000  # memory per emulator, roughly
+# Digests of the versions of `make_env`'s thunk that the tests hold against `AtariPool`, step by step.
+_IMITATED = {"0c18942b", "2e7ce908", "c6d75b7b", "5f08c909"}  # 5925741's, 66af77f's, DQN's, Rainbow's
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
@@ -106,60 +112,27 @@ def vectorize(
     video_name: str | None = None,
     protocol: Protocol = STANDARD,
 ) -> gym.vector.VectorEnv:
-    """The games that `thunks` make. EnvPool stands in for them only where it would play just as they do."""
+    """The games that `thunks` make. EnvPool stands in for those of an unedited `make_env`, and for no others."""
     if backend == "envpool":
         if not envpool_plays(env_id, protocol.full_action_space):
             print(f"EnvPool crops or lacks {env_id}, so it runs on the gymnasium back end.")
-        elif edit := _edit(thunks[0], env_id, protocol) or _edit(thunks[-1], env_id, protocol):
-            print(f"EnvPool cannot follow make_env ({edit}), so the games run on the slower gymnasium back end.")
+        elif not all(_is_imitated(thunk, env_id, protocol) for thunk in thunks):
+            print(
+                "EnvPool cannot follow make_env once it is edited, so the games run on the slower gymnasium back end."
+            )
         else:
-            envs = AtariPool(env_id, seeds, protocol.noops, protocol.max_steps, protocol)
-            return video.RecordFirstEnv(envs, video_name) if video_name else envs
+            return recorded(AtariPool(env_id, seeds, protocol.noops, protocol.max_steps, protocol), video_name)
     return gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
-def _edit(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol = STANDARD) -> str:
-    """The first way in which a game is not what `AtariPool` imitates, in words; or nothing."""
-    from stable_baselines3.common import atari_wrappers as wrappers
-
-    game = atari_game(env_id)
-    with thunk() as env:
-        emulator: Any = env.unwrapped
-    if is_grey := emulator.observation_space.shape == (210, 160):
-        shrinking: list[Any] = [(gym.wrappers.ResizeObservation, {"shape": (84, 84)})]
-    else:
-        shrinking = [(gym.wrappers.ReshapeObservation, {"shape": (84, 84)})]
-        shrinking += [(wrappers.WarpFrame, {"width": 84, "height": 84})]
-    imitated: list[tuple[Any, dict[str, Any]]] = [
-        (ReportGames, {}),
-        (gym.wrappers.FrameStackObservation, {"stack_size": 4, "padding_type": "reset"}),
-        *shrinking,
-        *[(wrappers.ClipRewardEnv, {})] * protocol.clip_rewards,
-        *[(wrappers.FireResetEnv, {})] * (protocol.fire_reset and _inspect(game.name, protocol.full_action_space)[0]),
-        *[(wrappers.EpisodicLifeEnv, {})] * protocol.episodic_life,
-        (gym.wrappers.RecordEpisodeStatistics, {}),
-        (gym.wrappers.TimeLimit, {"_max_episode_steps": protocol.max_steps}),
-        (wrappers.MaxAndSkipEnv, {"_skip": FRAME_SKIP}),
-        (wrappers.NoopResetEnv, {"noop_max": protocol.noops, "override_num_noops": None}),
-        (ale_py.AtariEnv, {}),
-    ]
-    passive = (video.RecordVideo, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
-    layer: Any = env
-    for kind, options in imitated:
-        while type(layer) in passive:
-            layer = layer.env
-        if type(layer) is not kind:
-            return f"{type(layer).__name__} where {kind.__name__} would be"
-        changed = [name for name, value in options.items() if getattr(layer, name) != value]
-        changed += sorted(vars(layer).keys() & {"step", "reset", "observation", "reward"})
-        if changed:
-            return f"{kind.__name__} has another {changed[0].lstrip('_')}"
-        layer = getattr(layer, "env", layer)
-    usual: dict[str, Any] = {"frameskip": 1, "repeat_action_probability": game.sticky_actions, "render_mode": None}
-    usual |= {"full_action_space": protocol.full_action_space, "obs_type": "grayscale" if is_grey else "rgb"}
-    usual["max_num_frames_per_episode"] = protocol.max_episode_frames
-    usual, given = gym.spec(f"ALE/{game.name}-v5").kwargs | usual, layer.spec.kwargs | {"render_mode": None}
-    return next((f"the game has another {name}" for name in given if given[name] != usual.get(name)), "")
+def _is_imitated(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol = STANDARD) -> bool:
+    """No trial would do: an edit may touch one game of many, or act only late in a game."""
+    try:
+        source, given = textwrap.dedent(inspect.getsource(thunk)), inspect.getclosurevars(thunk).nonlocals
+    except (OSError, TypeError):
+        return False
+    is_same_game = (given.get("env_id"), given.get("protocol", STANDARD)) == (env_id, protocol)
+    return is_same_game and _sources.digest(source.encode()) in _IMITATED
 
 
 class ReportGames(gym.Wrapper):

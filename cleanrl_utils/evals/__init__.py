@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cleanrl_utils import seeding
+from cleanrl_utils.errors import require
 
 
 @dataclass
@@ -74,3 +75,10 @@ def playing(network: nn.Module) -> Iterator[torch.device]:
             for buffer, values in buffers:
                 buffer.data.copy_(values)
             seeding.set_states(random_states, device)
+
+
+def _act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    actions = policy(obs, games, firsts)
+    actions = actions.cpu().numpy() if isinstance(actions, Tensor) else np.asarray(actions)
+    require(actions.shape[:1] == games.shape, f"the policy gave actions of {actions.shape} for {len(games)} games")
+    return actions

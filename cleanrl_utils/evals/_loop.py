@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from cleanrl_utils import seeding, video
-from cleanrl_utils.envs import _reports, _suites, procgen
+from cleanrl_utils import seeding
+from cleanrl_utils.envs import _reports, _suites, procgen, recorded
 from cleanrl_utils.envs.pool import PoolEnv
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import Evaluation, playing
+from cleanrl_utils.evals import Evaluation, _act, playing
 from cleanrl_utils.system import signals
 from cleanrl_utils.system._console import say
 
@@ -33,13 +33,23 @@ def evaluate(
     return evaluation
 
 
+def try_out(script: Any, args: Any, network: nn.Module) -> None:
+    """A few steps of one game."""
+    play(script, _with(args, eval_episodes=1), network, suite=_suites.of(args)._replace(max_steps=2))
+
+
+def _with(args: Any, **flags: Any) -> Any:
+    other = copy.copy(args)
+    vars(other).update(flags)
+    return other
+
+
 def on_held_out_levels(args: Any) -> Any:
     """None where training has all the levels."""
     if not (getattr(args, "num_levels", 0) and hasattr(args, "start_level")):
         return None
-    unseen = copy.copy(args)
-    vars(unseen)["num_levels"], vars(unseen)["start_level"] = procgen.held_out(args.num_levels, args.start_level)
-    return unseen
+    count, first = procgen.held_out(args.num_levels, args.start_level)
+    return _with(args, num_levels=count, start_level=first)
 
 
 def play(
@@ -68,7 +78,8 @@ def play(
                 table_seeds = own_seeds[start : start + suite.games_per_env]
                 envs = script.make_envs(args, table_seeds)
                 if video_name is not None and first == start == 0:
-                    envs = video.RecordFirstEnv(envs, video_name, episodes=1)
+                    envs = recorded(envs, video_name or ".")
+                    envs.episodes = 1
                 tables.append(_Table(stack.enter_context(closing(envs)), table_seeds, start, suite))
             policy = script.make_policy(args, network, own_seeds)
             for step, going in enumerate(_play_out(tables, policy, device, show, None if first else watch)):
@@ -83,10 +94,8 @@ def play(
 
 def for_evaluation(args: Any) -> Any:
     """Atari is evaluated on the wrappers that published scores use."""
-    args = copy.copy(args)
-    if getattr(args, "env_backend", None) == "envpool" and _suites.identify(args.env_id)[0] is _suites.ATARI:
-        vars(args)["env_backend"] = "gymnasium"
-    return args
+    on_envpool = getattr(args, "env_backend", None) == "envpool" and _suites.identify(args.env_id)[0] is _suites.ATARI
+    return _with(args, env_backend="gymnasium") if on_envpool else args
 
 
 def _play_out(
@@ -101,19 +110,12 @@ def _play_out(
         rows = [(table.obs[table.going], table.games[table.going], table.firsts[table.going]) for table in tables]
         obs, games, firsts = map(np.concatenate, zip(*rows, strict=True))
         yield len(games)
-        actions = act(policy, torch.from_numpy(obs).to(device), games, firsts)
+        actions = _act(policy, torch.from_numpy(obs).to(device), games, firsts)
         if watch and first.going[0]:
             earlier, score = score, first.score()
             watch(first.envs, obs, actions, score - earlier)
         for table in tables:
             table.step(actions[np.isin(games, table.games)])
-
-
-def act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
-    actions = policy(obs, games, firsts)
-    actions = actions.cpu().numpy() if isinstance(actions, Tensor) else np.asarray(actions)
-    require(actions.shape[:1] == games.shape, f"the policy gave actions of {actions.shape} for {len(games)} games")
-    return actions
 
 
 class _Table:

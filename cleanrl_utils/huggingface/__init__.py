@@ -7,20 +7,21 @@ import hashlib
 import re
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_download, scan_cache_dir
-from huggingface_hub.errors import CacheNotFound, HFValidationError, OfflineModeIsEnabled
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, snapshot_download
+from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.utils import httpx, validate_repo_id
 
-from cleanrl_utils import cli, config, video
+from cleanrl_utils import config
 from cleanrl_utils.errors import RunError, UsageError, require
 from cleanrl_utils.huggingface import model_card
-from cleanrl_utils.storage import _layout, _player, _records, _sources, models
+from cleanrl_utils.storage import _layout, _sources, models
+from cleanrl_utils.system import _console
 from cleanrl_utils.system._console import first_line
 
 T = TypeVar("T")
@@ -69,7 +70,8 @@ def _repo_ids(entity: str, env_id: str, exp_name: str, seed: int) -> list[str]:
     names = [f"{stem[:80]}-seed{seed}"]
     if len(stem) > 80 or not re.fullmatch(r"[A-Za-z0-9_.]+(-[A-Za-z0-9_.]+)*", exp_name) or ".." in exp_name:
         names.insert(0, f"{stem[:70]}-{hashlib.sha256(exp_name.encode(errors='replace')).hexdigest()[:8]}-seed{seed}")
-    return [f"{entity}/" * bool(entity) + re.sub("-+", "-", name).lstrip("-.") for name in names]
+    owner = f"{entity}/" if entity else ""
+    return [owner + re.sub("-+", "-", name).lstrip("-.") for name in names]
 
 
 def check_access(entity: str) -> None:
@@ -107,10 +109,10 @@ def push_to_hub(
     _require_valid(repo_id)
     require(len(episodic_returns), "there are no evaluation returns to put on the card")
     model = models.read(models.path_in(folder, args.exp_name))
-    saved = _records.read_config(folder) if (folder / _layout.CONFIG).exists() else {}
-    script = folder / Path(saved["script"]).name if saved else Path(sys.argv[0])
+    saved = _layout.read_config(folder) if (folder / _layout.CONFIG).exists() else {}
+    script = _layout.script_copy(folder, saved) if saved else Path(sys.argv[0])
     sources = _sources.collect(script) if script.suffix == ".py" and script.is_file() else {}
-    recorded = video.newest(Path(video_folder_path)) if video_folder_path else None
+    recorded = _layout.newest_video(Path(video_folder_path)) if video_folder_path else None
     paths = {path.name: path for path in (model.path, folder / _layout.CONFIG, *_layout.event_files(folder))}
     if recorded or "written" not in saved or _layout.REPLAY in saved["written"]["outputs"]:  # not the user's own
         paths[_layout.REPLAY] = recorded or folder / _layout.REPLAY
@@ -121,7 +123,8 @@ def push_to_hub(
     if revision != "main" and not create_pr:
         _retrying(lambda: api.create_branch(repo.repo_id, branch=revision, exist_ok=True))
     returns, (script_name, *modules) = [float(score) for score in episodic_returns], sources or [""]
-    edited = _player.digest(sources.get(script_name, b"")) not in {None, *_player.STOCK}
+    player = _sources.player(sources.get(script_name, b""))
+    edited = player is not None and not models._is_stock(player)
     has_video = _layout.REPLAY in uploads
     card = model_card.write(flags, returns, repo.repo_id, algo_name, script_name, has_video, modules, edited)
     uploads["README.md"] = card.encode()
@@ -140,7 +143,7 @@ def push_to_hub(
 
 def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = None, private: bool = False) -> str:
     """Upload a finished run from what its folder holds. A failure names the command that tries again."""
-    saved, summary = _records.read_config(folder), _records.read_summary(folder)
+    saved, summary = _layout.read_config(folder), _layout.read_summary(folder)
     args = SimpleNamespace(**saved["args"])
     require(summary, f"{folder} has not finished; continue it with --resume")
     evaluation = (summary or {}).get("evaluation")
@@ -163,48 +166,30 @@ def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = No
 
 
 def download(repo_id: str, exp_name: str | None) -> tuple[Path, Path | None]:
-    """Fetch a repository's model file and its `config.json`, if it has one. Nothing else is downloaded.
+    """Fetch a repository's model file and its `config.json`, if it has one. No code is downloaded.
 
     Where the Hub cannot be reached, the files of the last download serve.
     """
     _require_valid(repo_id)
-
-    def pick(names: Collection[str], fetch: Callable[[str], str | Path]) -> tuple[Path, Path | None]:
-        found = [name for name in names if name.endswith(models.SUFFIX)]
-        found = [name for name in found if name == f"{exp_name}{models.SUFFIX}"] or found
-        require(len(found) == 1, f"{repo_id} holds {len(found)} {models.SUFFIX} files; --exp-name must pick one")
-        return Path(fetch(found[0])), Path(fetch(_layout.CONFIG)) if _layout.CONFIG in names else None
-
+    wanted = [f"*{models.SUFFIX}", _layout.CONFIG]
     try:
-        names = _retrying(lambda: HfApi().list_repo_files(repo_id), RETRY_SECONDS[:2])
-        return pick(names, lambda name: hf_hub_download(repo_id, name))
-    except UsageError:
-        raise
+        folder = Path(_retrying(lambda: snapshot_download(repo_id, allow_patterns=wanted), RETRY_SECONDS[:2]))
     except HUB_ERRORS as error:
-        is_offline = isinstance(error, OfflineModeIsEnabled)
-        if (is_offline or _is_passing(error)) and (cached := _cached(repo_id)):
-            print(f"The Hub is out of reach, so this is the copy of {repo_id} in its cache.")
-            return pick(cached, cached.__getitem__)
-        remedy = "unset HF_HUB_OFFLINE" if is_offline else "check the name, or `hf auth login`"
+        remedy = "check the name, `hf auth login`, and that HF_HUB_OFFLINE is unset"
         raise UsageError(f"cannot download {repo_id} ({first_line(error)}); {remedy}") from None
-
-
-def _cached(repo_id: str) -> dict[str, Path]:
-    try:
-        repos = [repo for repo in scan_cache_dir().repos if (repo.repo_type, repo.repo_id) == ("model", repo_id)]
-    except CacheNotFound:
-        return {}
-    latest = [revision for repo in repos for revision in repo.revisions if "main" in revision.refs]
-    return {file.file_name: file.file_path for revision in latest for file in revision.files}
+    found = list(folder.rglob(wanted[0]))
+    found = [path for path in found if path.stem == exp_name] or found
+    require(len(found) == 1, f"{repo_id} holds {len(found)} {models.SUFFIX} files; --exp-name must pick one")
+    return found[0], folder / _layout.CONFIG if (folder / _layout.CONFIG).exists() else None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.Parser(prog="python -m cleanrl_utils.huggingface", description=__doc__.splitlines()[0])
-    parser.add_argument("run_dir", type=cli._path, help="a finished run that saved its model")
+    parser = _console.Parser(prog="python -m cleanrl_utils.huggingface", description=__doc__.splitlines()[0])
+    parser.add_argument("run_dir", type=_console.path, help="a finished run that saved its model")
     parser.add_argument("--hf-entity", help="the user or organisation (default: the run's, else the one logged in)")
     parser.add_argument("--hf-repository", help="the whole repository id, in place of the default name")
     parser.add_argument("--private", action="store_true", help="create the repository as a private one")
     args = parser.parse(argv)
-    _records.read_config(args.run_dir)
+    _layout.read_config(args.run_dir)
     check_access(args.hf_entity or "")
     print(f"Uploaded: {upload_run(args.run_dir, args.hf_entity, args.hf_repository, args.private)}")

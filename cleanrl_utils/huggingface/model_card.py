@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from huggingface_hub import EvalResult, ModelCardData
 
-from cleanrl_utils import config
+from cleanrl_utils import SCRIPTS, config
 from cleanrl_utils.envs import _suites, atari
-from cleanrl_utils.storage import models
 from cleanrl_utils.system import markdown
 
 
@@ -39,7 +38,7 @@ def write(
     playing = {"hf_repository": repo_id} | {name: flags.get(name) for name in ("env_id", "seed", "eval_epsilon")}
     playing["eval_episodes"] = len(returns)
     download = shlex.join(["hf", "download", repo_id, script or "", *modules, "--local-dir", "downloaded"])
-    is_own = script and (edited or script.removesuffix(".py") not in models.SCRIPTS.values())
+    is_own = script and (edited or script.removesuffix(".py") not in SCRIPTS.values())
     play = config.command_line(
         ["python", "-m", "cleanrl_utils.enjoy"], playing | {"script": f"downloaded/{script}" if is_own else None}
     )
@@ -65,11 +64,9 @@ def write(
         train = config.command_line(
             ["python", f"downloaded/{script}"], learning | {"precision": flags.get("precision"), "save_model": True}
         )
-        sections += [
-            "## Reproduce",
-            "This runs the script in this repository, so read it first."
-            + " If its network or games were edited, give it to the command above too, with `--script`." * (not is_own),
-            markdown.code_block(f"{download}\n{train}"),
-        ]
+        how = "This runs the script in this repository, so read it first."
+        if not is_own:
+            how += " If its network or games were edited, give it to the command above too, with `--script`."
+        sections += ["## Reproduce", how, markdown.code_block(f"{download}\n{train}")]
     sections += ["## Hyperparameters", markdown.table(["Flag", "Value"], learning.items())]
     return "\n\n".join(sections) + "\n"

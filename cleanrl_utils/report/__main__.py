@@ -1,17 +1,16 @@
 """Turn run folders into Markdown, LaTeX, CSV and figures."""
 
-import dataclasses
+import argparse
 import functools
 import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cleanrl_utils import cli
 from cleanrl_utils.errors import require
-from cleanrl_utils.report import _baselines, _options, _reading, _runs, _sections, study, tables
+from cleanrl_utils.report import _baselines, _runs, _sections, study, tables
 from cleanrl_utils.report.tables import Row
-from cleanrl_utils.system import _latex, files, markdown
+from cleanrl_utils.system import _console, files, markdown
 
 FIGURES = ("curves_by_step", "curves_by_time", "aggregates", "normalized_curves", "profiles", "improvement")
 OUTPUTS = (
@@ -19,6 +18,48 @@ OUTPUTS = (
     *(f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
     "tables.tex",
 )
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _console.Parser(
+        prog="python -m cleanrl_utils.report", description="Turn run folders into tables and figures."
+    )
+    add = parser.add_argument
+    add("folders", nargs="+", type=_console.path, help="run folders, or folders that hold them")
+    add("--out", type=_console.path, default=Path("reports"), help="where to write (default: reports)")
+    add("--score", choices=["training", "evaluation", "held-out"], default="training", help="the score to aggregate")
+    add("--last-steps", type=float, help="the steps that a training score covers (default: the last tenth)")
+    add("--metric", nargs="+", action="extend", default=[], metavar="TAG", help="also draw these logged tags")
+    add("--baselines", action="store_true", help="add published results, where the protocol and the steps match")
+    add("--unfinished", action="store_true", help="also draw unfinished runs, which enter no score")
+    add(
+        "--name",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("OLD", "NEW"),
+        help="name an experiment, given by its label or its folder; may be repeated",
+    )
+    add("--order", nargs="+", action="extend", default=[], metavar="NAME", help="put these experiments first")
+    add(
+        "--aggregate",
+        choices=["mean", "median", "iqm"],
+        help="of the normalised curves (default: the mean on Procgen, the median on Atari)",
+    )
+    add("--width", type=float, default=_runs.WIDTH, help="of figures and tables, in inches (default: 5.5)")
+    args = parser.parse(argv)
+    require(args.last_steps is None or 1 <= args.last_steps < 1e18, "--last-steps must be 1 or more")
+    require(3 <= args.width <= 20, f"--width is in inches, from 3 to 20, not {args.width}")
+    require(all(old and new.strip() and new.isprintable() for old, new in args.name), "--name takes a line of text")
+    require(len(dict(args.name)) == len(args.name), "--name is given twice for one experiment")
+    require(all(args.metric), "--metric cannot take an empty tag")
+    require(
+        "eval/episodic_return" not in args.metric,
+        "--metric: eval/episodic_return is logged by episode, not by step; use eval/mean_return",
+    )
+    args.score, args.metric = args.score.replace("-", "_"), list(dict.fromkeys(args.metric))
+    args.last_steps = args.last_steps and int(args.last_steps)
+    return args
 
 
 def caveats(experiments: list[study.Experiment], rows: list[Row], score: str) -> list[str]:
@@ -60,7 +101,7 @@ def _gaps(experiments: list[study.Experiment], tags: Sequence[str]) -> list[str]
             if runs:
                 share = f"{len(runs)} of the {len(experiment.runs)} runs of {experiment.name}"
                 lines.append(f"Not drawn: there is no {what} in {share}, such as {runs[0].path}")
-        if signs := _latex.beyond_pdflatex(_latex.escape(experiment.name)):
+        if signs := _sections.beyond_pdflatex(_sections.latex_escape(experiment.name)):
             lines.append(f"Fonts: pdfLaTeX, and perhaps the figures, lack {signs} of {experiment.name}; see --name")
     return lines
 
@@ -71,21 +112,19 @@ def write_results(
     score: str,
     window: str,
     out: Path,
-    options: _options.Options | None = None,
+    options: argparse.Namespace | None = None,
     matches: Sequence[_baselines.Match] = (),
 ) -> list[str]:
     """Write the CSV files, the LaTeX and the figures, and return the Markdown that presents them."""
-    from tqdm import tqdm
-
-    options = dataclasses.replace(options or _options.Options(), score=score)
+    options = options or _parse([".", "--score", score.replace("_", "-")])
     parts = _sections.Sections(experiments, rows, out, options, matches, _incomparable(experiments, rows, score))
     steps: list[Callable[[], None]] = [parts.experiments, parts.aggregates, parts.normalized_curves, parts.profiles]
     steps += [parts.improvement, functools.partial(parts.final_scores, window), parts.baselines, parts.curves]
-    steps += [functools.partial(parts.metric, tag) for tag in options.metrics]
-    for step in tqdm(steps, "Drawing", unit="part", delay=0.5, mininterval=0.1 if sys.stderr.isatty() else 5):
+    steps += [functools.partial(parts.metric, tag) for tag in options.metric]
+    for step in study._with_bar(steps, "Drawing"):
         step()
     if parts.latex:
-        (out / "tables.tex").write_text("\n\n".join([_latex.PREAMBLE, *parts.latex]) + "\n", encoding="utf-8")
+        (out / "tables.tex").write_text("\n\n".join([_sections.PREAMBLE, *parts.latex]) + "\n", encoding="utf-8")
     return parts.markdown
 
 
@@ -105,23 +144,20 @@ def _require_ours(out: Path) -> None:
     for path in (out / name for name in ("report.md", *OUTPUTS)):
         require(
             not path.exists()
-            or (path.read_bytes().startswith(_latex.PREAMBLE.encode()) if path.suffix == ".tex" else is_report),
+            or (path.read_bytes().startswith(_sections.PREAMBLE.encode()) if path.suffix == ".tex" else is_report),
             f"--out: {path} is not a report's, and would be replaced; move it, or choose another folder",
         )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    folders, out, options = _options.parse(argv)
+    options = _parse(argv)
+    out = options.out
     files.require_writable(out, "--out")
     _require_ours(out)
-
-    def shrink(run: study.Result) -> None:
-        _reading.condense(run, [options.last_steps, _baselines.window(run) if options.baselines else None])
-
-    experiments, problems = study._load(folders, options, shrink)
+    experiments, problems = study._load(options, condensed=True)
     rows = tables.run_rows(experiments, options.score, options.last_steps)
     matches, mismatches = _baselines.match(experiments) if options.baselines else ([], [])
-    problems += caveats(experiments, rows, options.score) + _gaps(experiments, options.metrics) + mismatches
+    problems += caveats(experiments, rows, options.score) + _gaps(experiments, options.metric) + mismatches
     problems.sort(key=lambda line: not line.startswith("Warning:"))
     out.mkdir(parents=True, exist_ok=True)
     _clear(out)
@@ -138,8 +174,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(problem, file=sys.stderr if problem.startswith("Warning:") else sys.stdout)
     if not options.unfinished and any(problem.startswith("Unfinished:") for problem in problems):
         print("--unfinished draws the unfinished runs.")
-    print(f"{len(rows)} finished run{'s' * (len(rows) != 1)}. Report: {out / 'report.md'}")
+    print(f"Finished runs: {len(rows)}. Report: {out / 'report.md'}")
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    _console.run(main)

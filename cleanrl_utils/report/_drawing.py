@@ -17,7 +17,7 @@ from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from cleanrl_utils.report._curves import Curve
+from cleanrl_utils.report._runs import Curve
 
 _POINTS = 7
 LINE_HEIGHT = 1.25 * _POINTS / 72  # inches

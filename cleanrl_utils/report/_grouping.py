@@ -1,70 +1,90 @@
-"""Which runs are samples of one experiment."""
+"""Which runs are samples of one experiment, and short names that say how experiments differ."""
 
-import functools
-import itertools
+import argparse
 import json
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-from cleanrl_utils import cli
+from cleanrl_utils import config
 from cleanrl_utils.errors import require
-from cleanrl_utils.report import _labels
-from cleanrl_utils.report._options import Options
 from cleanrl_utils.report._runs import EVALUATION_FLAG, Experiment, Result
-from cleanrl_utils.storage import _layout
-from cleanrl_utils.system import files
+from cleanrl_utils.storage import _layout, _sources
+from cleanrl_utils.system import _console
 
-K = TypeVar("K")
 _SPEED_FLAGS = ("precision", "compile", "cuda_graphs", "cuda")  # they change no learning, yet people compare them
+_LIBRARIES = ("onefile-rl", "envpool", "ale-py")  # a release of these may change the games
+_MOST_FLAGS = 3
+_LONGEST_VALUE = 32
 
 
-def _split(runs: Iterable[Result], key: Callable[[Result], K]) -> dict[K, list[Result]]:
+class Family(NamedTuple):
+    """Runs whose flags can be compared."""
+
+    name: str
+    script: str
+    algorithm: str
+
+
+def _split(runs: Iterable[Result], key: Callable[[Result], Any]) -> dict[Any, list[Result]]:
     groups = defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)
-    return groups
+    return dict(groups)
 
 
-def group(runs: list[Result], options: Options) -> list[Experiment]:
+def group(runs: list[Result], options: argparse.Namespace) -> list[Experiment]:
     """Named, and in order. A seed that was run twice is still there twice."""
-    given = {old: cli._path(old).resolve() for old, _ in options.names}
-    folders = {given[old]: new for old, new in options.names if given[old].is_dir()}
+    names = dict(options.name)
+    folders = {_console.path(old).resolve(): old for old in names if _console.path(old).is_dir()}
     scripts: dict[str | None, str] = {}
     used = set()
 
-    def family(run: Result) -> _labels.Family:
+    def family(run: Result) -> Family:
         """The innermost named folder gives the name. A script that was only renamed is still that script."""
-        path, script = run.path.resolve(), run.version.script
-        folder = next(filter(folders.__contains__, (path, *path.parents)), None)
-        used.add(folder)
-        script = scripts.setdefault(run.version.digest, script) if run.version.digest else script
-        return _labels.Family(folders[folder] if folder else str(run.flags["exp_name"]), script, run.algorithm)
+        path = run.path.resolve()
+        old = next(filter(None, map(folders.get, (path, *path.parents))), None)
+        used.add(old)
+        script = scripts.setdefault(run.code, run.script.name) if run.code else run.script.name
+        return Family(names.get(old, str(run.flags["exp_name"])), script, run.algorithm)
 
-    places = {run.path: place for place, run in enumerate(runs)}
     groups = [
         (key, method, members)
         for key, relatives in _split(runs, family).items()
-        for method, members in _by_method(relatives, options)
+        for method, members in _by_method(relatives, options.score)
     ]
-    groups.sort(key=lambda found: min(places[run.path] for run in found[2]))
-    labels = _labels.tell_apart([(key, method) for key, method, _ in groups])
+    places = [run.path for run in runs]
+    groups.sort(key=lambda found: places.index(found[2][0].path))
+    labels = _tell_apart([(key, method) for key, method, _ in groups])
     experiments = [_experiment(*label, members) for label, (_, _, members) in zip(labels, groups, strict=True)]
-    _labels.rename(experiments, {old: new for old, new in options.names if given[old] not in used})
-    return _labels.ordered(experiments, options.order)
+
+    _require_known("--name", names.keys() - used, experiments)
+    for experiment in experiments:
+        if experiment.name not in used:
+            experiment.name = names.get(experiment.name, experiment.name)
+    for name, count in Counter(experiment.name for experiment in experiments).items():
+        require(count == 1, f"--name: {count} experiments would be called {name!r}; give each its own name")
+    _require_known("--order", options.order, experiments)
+    order = [*options.order, *(experiment.name for experiment in experiments)]
+    return sorted(experiments, key=lambda experiment: order.index(experiment.name))
 
 
-def _by_method(runs: list[Result], options: Options) -> list[tuple[dict[str, Any], list[Result]]]:
+def _require_known(flag: str, names: Iterable[str], experiments: list[Experiment]) -> None:
+    known = [experiment.name for experiment in experiments]
+    for name in names:
+        require(name in known, "\n  ".join([f"{flag}: there is no experiment {name!r}. There are:", *known]))
+
+
+def _by_method(runs: list[Result], score: str) -> list[tuple[dict[str, Any], list[Result]]]:
     """Split the runs of one name and script by their learning flags, and by all that a grid varied."""
-    free = {name for run in runs for name in run.free_flags}
-    apart = {"exp_name", *(name for run in runs for name in run.variant)}
-    apart |= {EVALUATION_FLAG} if options.score != "training" else set()
+    names = {name for run in runs for name in run.method} - {name for run in runs for name in run.free_flags}
+    names |= {"exp_name", *(name for run in runs for name in run.variant)}
+    if score != "training":
+        names.add(EVALUATION_FLAG)
     defaults: dict[str, Any] = {}
     for run in sorted(runs, key=lambda run: (run.path / _layout.CONFIG).stat().st_mtime):
-        defaults = {name: value for name, value in run.version.defaults.items() if name in run.flags} | defaults
-    names = {name for run in runs for name in run.method} - free | apart
+        defaults = run.config.get("defaults", {}) | defaults
 
     def method(run: Result) -> dict[str, Any]:
         """A run from before a flag was added had that flag's default."""
@@ -79,39 +99,67 @@ def _by_method(runs: list[Result], options: Options) -> list[tuple[dict[str, Any
         return json.dumps(numbers_alike, sort_keys=True)
 
     return [
-        (method(part[0]) | ({"load_model": origin} if origin else {}), part)
+        (method(part[0]) | origin, part)
         for members in _split(runs, key).values()
-        for origin, part in _by_origin(members).items()
+        for origin, part in _by_origin(members)
     ]
 
 
-def _origin(run: Result, by_game: bool, by: str) -> str:
-    """The path of the model that a run started from, with a stand-in for its own game, and for its seed or numbers.
-
-    A snapshot's step stays, since it says how long that model had trained.
+def _by_origin(runs: list[Result]) -> list[tuple[dict[str, Any], list[Result]]]:
+    """Each seed may fine-tune its own model. Where one seed started from two, each folder of runs is an experiment;
+    and if that does not part them, each model.
     """
-    path, seed = str(run.flags.get("load_model") or ""), rf"(?<!\d){run.flags['seed']}(?!\d)"
-    spellings = (run.flags["env_id"], files.safe_name(run.flags["env_id"]), Path(run.flags["env_id"]).name, run.game)
-    path = re.sub("|".join(map(re.escape, spellings)), "GAME", path, flags=re.IGNORECASE) if by_game else path
-    patterns = {"seed": f"{seed}(?!.*{seed})", "numbers": rf"(?<!{_layout.SNAPSHOTS}/)(?<!\d)\d+"}
-    return re.sub(patterns[by], "N", path) if by else path
+
+    def has_one_model_each(runs: list[Result]) -> bool:
+        starts = {(run.game, run.flags["seed"], run.flags.get("load_model")) for run in runs}
+        return len(starts) == len({start[:2] for start in starts})
+
+    if has_one_model_each(runs):
+        return [({}, runs)]
+    parts = _split(runs, lambda run: f"as in {run.path.parent}")
+    if not all(map(has_one_model_each, parts.values())):
+        parts = _split(runs, lambda run: run.flags["load_model"])
+    return [({"load_model": origin}, part) for origin, part in parts.items()]
 
 
-def _origins(runs: list[Result]) -> dict[str, list[Result]]:
-    """The fewest patterns of path in which no seed of a game has two models; of equals, the most literal."""
-    ways = itertools.product(("", "seed", "numbers"), (False, True))
-    splits = [_split(runs, functools.partial(_origin, by_game=by_game, by=by)) for by, by_game in ways]
-    return min((split for split in splits if all(map(_has_one_model_each, split.values()))), key=len)
+def _tell_apart(groups: list[tuple[Family, dict[str, Any]]]) -> list[tuple[str, dict[str, Any]]]:
+    """For each family and its flags: a label, and all that differs from the others of its name."""
+    found, seen = [], Counter[str]()
+    for family, method in groups:
+        namesakes = {other for other, _ in groups if other.name == family.name}
+        methods = [other for kin, other in groups if kin == family]
+        flags = {name: method.get(name, "absent") for other in methods for name in other}
+        settings = {
+            name: value for name, value in flags.items() if any(one.get(name, "absent") != value for one in methods)
+        }
+        shown = list(settings) if len(settings) <= _MOST_FLAGS else _enough(list(settings), methods)
+        words = [family.name, *(f"{name}={_short(settings[name])}" for name in shown)]
+        if len(shown) < len(settings):
+            words.append(f"+{len(settings) - len(shown)} more")
+        if len(namesakes) > 1:
+            shares_script = sum(other.script == family.script for other in namesakes) > 1
+            words.insert(1, f"({family.algorithm if shares_script else family.script})")
+            settings = {"script": family.script} | settings
+        seen[label := " ".join(words)] += 1
+        found.append((f"{label} #{seen[label]}" if seen[label] > 1 else label, settings))
+    return found
 
 
-def _has_one_model_each(runs: list[Result]) -> bool:
-    slots = _split(runs, lambda run: (run.game, run.flags["seed"])).values()
-    return all(len({run.flags.get("load_model") for run in slot}) == 1 for slot in slots)
+def _short(value: object) -> str:
+    text = str(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE // 2]}…{text[1 - _LONGEST_VALUE // 2 :]}"
 
 
-def _by_origin(runs: list[Result]) -> dict[str, list[Result]]:
-    """Each seed may fine-tune its own model. Where one seed started from two, there are two experiments."""
-    return {"": runs} if _has_one_model_each(runs) else _origins(runs)
+def _enough(flags: Sequence[str], methods: list[dict[str, Any]]) -> list[str]:
+    """Few of `flags` that still tell all the methods apart."""
+
+    def kinds(chosen: Sequence[str]) -> int:
+        return len({repr([method.get(name, "absent") for name in chosen]) for method in methods})
+
+    chosen: list[str] = []
+    while kinds(chosen) < kinds(flags):
+        chosen.append(max(flags, key=lambda name: kinds([*chosen, name])))
+    return [name for name in flags if name in chosen]
 
 
 def _experiment(name: str, settings: dict[str, Any], runs: list[Result]) -> Experiment:
@@ -125,7 +173,7 @@ def _experiment(name: str, settings: dict[str, Any], runs: list[Result]) -> Expe
                 f"in {run.path}.\nReport on them separately, or tell them apart with --name FOLDER NAME.",
             )
     unfinished = [run for run in runs if not run.finished]
-    return Experiment(name, dict(_split(finished, lambda run: run.game)), unfinished, settings)
+    return Experiment(name, _split(finished, lambda run: run.game), unfinished, settings)
 
 
 def settle(experiment: Experiment, readable: set[Path], problems: list[str]) -> None:
@@ -135,12 +183,13 @@ def settle(experiment: Experiment, readable: set[Path], problems: list[str]) -> 
     for run in sorted(runs, key=lambda run: (run.path / _layout.SUMMARY).stat().st_mtime, reverse=True):
         kept = latest.setdefault((run.game, run.flags["seed"]), run)
         if kept is not run:
-            others = ["code"] * (run.version.digest != kept.version.digest)
-            others += [cli.flag(name) for name in _SPEED_FLAGS if run.flags.get(name) != kept.flags.get(name)]
+            others = [config.flag(name) for name in _SPEED_FLAGS if run.flags.get(name) != kept.flags.get(name)]
+            if run.code != kept.code:
+                others.insert(0, "code")
             line = f"{run.path} has the same learning flags and seed as the later {kept.path}"
             remedy = f"which has other {' and '.join(others)}; compare them with --name FOLDER NAME"
             problems.append(f"Warning: left out: {line}, {remedy}" if others else f"Left out: {line}")
-    experiment.games = dict(_split((latest[slot] for slot in sorted(latest)), lambda run: run.game))
+    experiment.games = _split((latest[slot] for slot in sorted(latest)), lambda run: run.game)
 
     unfinished, experiment.unfinished = [run for run in experiment.unfinished if run.path in readable], []
     for run in unfinished:
@@ -153,22 +202,31 @@ def settle(experiment: Experiment, readable: set[Path], problems: list[str]) -> 
 
 def warnings(experiment: Experiment) -> list[str]:
     """What differs between runs that are pooled, other than their seeds and games."""
-    lines, runs = [], experiment.runs
+    lines = []
 
-    def compare(what: str, key: Callable[[Result], object], example: Callable[[Result], str]) -> None:
-        kinds = _split((run for run in runs if key(run)), key).values()
+    def compare(what: str, key: Callable[[Result], object], example: Callable[[Result], object]) -> None:
+        kinds = list(_split(filter(key, experiment.runs), key).values())
         if len(kinds) > 1:
-            listed = "; ".join(example(kind[0]) + f" and {len(kind) - 1} more" * (len(kind) > 1) for kind in kinds)
-            lines.append(f"Warning: {experiment.name} pools runs of different {what}: {listed}")
+            listed = [
+                f"{example(kind[0])} and {len(kind) - 1} more" if kind[1:] else str(example(kind[0])) for kind in kinds
+            ]
+            shown = "; ".join(listed if len(listed) < 5 else [*listed[:3], "and others"])
+            lines.append(f"Warning: {experiment.name} pools runs of different {what}: {shown}")
 
-    compare("code", lambda run: run.version.digest, lambda run: str(run.path / run.version.script))
-    compare(
-        "releases", lambda run: run.version.libraries, lambda run: f"{', '.join(run.version.libraries)} in {run.path}"
-    )
-    origins = {run.path: origin for origin, members in _origins(runs).items() for run in members}
-    compare("starting models", lambda run: origins[run.path], lambda run: run.flags["load_model"])
-    for run in runs:
-        if run.version.edits:
-            edits = ", ".join(run.version.edits)
-            lines.append(f"Warning: {run.path} was resumed with other code; it began with {edits}")
+    def releases(run: Result) -> str:
+        return ", ".join(
+            f"{name} {number}" for name, number in run.config.get("versions", {}).items() if name in _LIBRARIES
+        )
+
+    def origin(run: Result) -> object:
+        return run.flags.get("load_model")
+
+    compare("code", lambda run: run.code, lambda run: run.script)
+    compare("releases", releases, lambda run: f"{releases(run)} in {run.path}")
+    compare("starting models", origin, origin)
+    for run in experiment.runs:
+        for name, source in _sources.collect(run.script).items() if run.code else ():
+            for step, path in _sources.earlier_versions(run.path / name):
+                if step and _sources.digest(path.read_bytes()) != _sources.digest(source):
+                    lines.append(f"Warning: {run.path} was resumed with other code; it began with {path.name}")
     return lines

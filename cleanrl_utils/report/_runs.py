@@ -1,22 +1,25 @@
-"""A run and an experiment, as a report sees them."""
+"""A run and an experiment as a report sees them, and the curves that they make."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cleanrl_utils import config, scores
-from cleanrl_utils.envs import _suites
-from cleanrl_utils.report._versions import Version
+from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.scores import stats
+from cleanrl_utils.storage import _layout
 
-# Runs from before these flags existed had these values.
-ATARI_RULES = {"episodic_life": True, "clip_rewards": True, "fire_reset": True, "noop_max": 30}
-ATARI_RULES |= {"full_action_space": False, "max_episode_frames": 108_000}
+WIDTH = 5.5  # inches, of figures and tables unless another is asked for
+ATARI_RULES = atari.STANDARD._asdict()  # runs from before these flags existed had these values
 PROTOCOL_FLAGS = ("total_timesteps", "distribution_mode", "num_levels", *ATARI_RULES)
 EVALUATION_FLAG = "eval_epsilon"  # it changes evaluation scores, and no others
 Series = tuple[np.ndarray, np.ndarray]  # steps in ascending order, and a value at each
+BINS = 40
+MOST_POINTS = 100  # of a tag's curve
+AGGREGATES = {"Mean": stats.mean, "Median": stats.median, "IQM": stats.iqm}
 
 
 @dataclass
@@ -34,9 +37,14 @@ class Result:
     counts: np.ndarray | None = None
     finished: bool = True
     variant: Mapping[str, str] = field(default_factory=dict)  # in a sweep's grid
-    version: Version = field(default_factory=Version)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    code: str | None = None  # a digest of the folder's copy of the script and its modules
     held_out: Series | None = None
     metrics: dict[str, Series] = field(default_factory=dict)
+
+    @property
+    def script(self) -> Path:
+        return _layout.script_copy(self.path, dict(self.config))
 
     @property
     def suite(self) -> _suites.Suite:
@@ -102,9 +110,64 @@ def by_evaluation(experiments: list[Experiment]) -> list[Experiment]:
     for whole in experiments:
         values = list(dict.fromkeys(run.flags.get(EVALUATION_FLAG) for run in (*whole.runs, *whole.unfinished)))
         for value in values:
-            part = Experiment(whole.name + f" {EVALUATION_FLAG}={value}" * (len(values) > 1), {})
+            part = Experiment(f"{whole.name} {EVALUATION_FLAG}={value}" if len(values) > 1 else whole.name, {})
             for run in (*whole.runs, *whole.unfinished):
                 if run.flags.get(EVALUATION_FLAG) == value:
                     (part.games.setdefault(run.game, []) if run.finished else part.unfinished).append(run)
             parts.append(part)
     return parts
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    band: Any = None  # rows of low and high
+
+
+def training(runs: list[Result], by_time: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Bin centres, and each run's mean return in each bin. Gaps are bridged; NaN is beyond a run's episodes."""
+    end = min(run.summary["wall_time" if by_time else "global_step"] for run in runs)
+    edges = np.arange(BINS + 1) * end / BINS
+    centres, rows = (edges[:-1] + edges[1:]) / 2, np.full((len(runs), BINS), np.nan)
+    for row, run in zip(rows, runs, strict=True):
+        x, weights = (
+            run.seconds if by_time else run.steps,
+            np.ones(len(run.steps)) if run.counts is None else run.counts,
+        )
+        counts, sums = (np.histogram(x, edges, weights=values)[0] for values in (weights, weights * run.returns))
+        if (seen := counts > 0).any():
+            row[:] = np.interp(centres, centres[seen], sums[seen] / counts[seen], left=np.nan, right=np.nan)
+    return centres, rows
+
+
+def aligned(series: list[Series]) -> tuple[np.ndarray, np.ndarray]:
+    """Common steps, and a row of values for each series. NaN is beyond its ends."""
+    x = np.unique(np.concatenate([steps for steps, _ in series]))
+    if len(x) > MOST_POINTS:
+        x = np.unique(
+            np.linspace(max(steps[0] for steps, _ in series), min(steps[-1] for steps, _ in series), MOST_POINTS)
+        )
+    return x, np.array([np.interp(x, steps, values, left=np.nan, right=np.nan) for steps, values in series])
+
+
+def over_seeds(x: np.ndarray, rows: np.ndarray) -> Curve:
+    """The mean, and the lowest and highest seed. It covers only where all have values, so that none drops in or out."""
+    rows = rows[~np.isnan(rows).all(1)]
+    whole = ~np.isnan(rows).any(0) & bool(len(rows))
+    rows = rows[:, whole]
+    return Curve(x[whole], rows.mean(0), [rows.min(0), rows.max(0)]) if whole.any() else Curve(x[:0], x[:0])
+
+
+def normalized(experiment: Experiment, aggregate: str, held_out: bool) -> Curve | None:
+    """The aggregate over all the games that have reference scores, where every run of them has a value."""
+    runs = [run for run in experiment.runs if run.normalize(0) is not None]
+    series = [run.held_out for run in runs if run.held_out]
+    if not runs or (held_out and len(series) < len(runs)):
+        return None
+    x, rows = aligned(series) if held_out else training(runs, by_time=False)
+    whole = ~np.isnan(rows).any(0)
+    games: dict[str, list[Any]] = {}
+    for run, row in zip(runs, rows[:, whole], strict=True):
+        games.setdefault(run.game, []).append(run.normalize(row))
+    values, function = [np.array(seeds).T for seeds in games.values()], AGGREGATES[aggregate]
+    return Curve(x[whole], function(values), stats._band(values, function)) if whole.any() else None

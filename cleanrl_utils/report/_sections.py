@@ -1,23 +1,49 @@
 """The parts of a report. Each writes its files, and adds to the Markdown and the LaTeX."""
 
+import argparse
 import hashlib
+import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from cleanrl_utils.envs import _suites
-from cleanrl_utils.report import _curves, _runs, figures, tables
+from cleanrl_utils.report import _runs, figures, tables
 from cleanrl_utils.report._baselines import Match
 from cleanrl_utils.report._drawing import HELD_OUT
-from cleanrl_utils.report._options import Options
 from cleanrl_utils.report.tables import Row
 from cleanrl_utils.scores import stats
-from cleanrl_utils.system import _latex, files, markdown
+from cleanrl_utils.system import files, markdown
 
 _INTERVAL = "the 95% stratified bootstrap interval, which needs two seeds of every game"
 _SPREAD = "The mean over n seeds ± their standard deviation."
 _THRESHOLDS = 101
+PREAMBLE = r"% Each report writes this anew. For \input in a document that has \usepackage{booktabs,tabularx}."
+_GAP = 4 / 72  # inches between columns
+_COMMANDS = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "'": r"\textquotesingle{}",
+    '"': r"\texttt{\char34}",
+    "[": "{[}",  # these two would be taken for arguments of the line break before them
+    "*": "{*}",
+    "±": r"$\pm$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "\u2212": "$-$",
+} | {sign: "\\" + sign for sign in "&%$#_{}"}
+_COMMANDS |= {  # pdfLaTeX has Greek in formulas only, and no commands for letters that look Latin
+    letter: f"$\\{unicodedata.name(letter).split()[-1].lower().replace('lamda', 'lambda')}$"
+    for letter in "αβγδεζηθικλμνξπρστυφχψω"
+}
+_COMMANDS |= {letter: _COMMANDS[letter.lower()].title() for letter in "ΓΔΘΛΞΠΣΦΨΩ"}
 
 
 class Sections:
@@ -26,18 +52,13 @@ class Sections:
         experiments: list[_runs.Experiment],
         rows: list[Row],
         out: Path,
-        options: Options,
+        options: argparse.Namespace,
         matches: Sequence[Match],
         caveats: Sequence[str] = (),
     ) -> None:
         self._caveats = "".join(f" {caveat}." for caveat in caveats)  # in the captions, which travel to the paper
-        self._experiments, self._rows, self._out, self._options, self._matches = (
-            experiments,
-            rows,
-            out,
-            options,
-            matches,
-        )
+        self._experiments, self._rows, self._matches = experiments, rows, matches
+        self._out, self._options = out, options
         self._names = [experiment.name for experiment in experiments]
         self._suites = _runs.by_suite(experiments)
         self._score = options.score.replace("_", "-")
@@ -46,7 +67,7 @@ class Sections:
 
     def _table(self, caption: str, header: list[str], body: list[list[str]]) -> None:
         self.markdown += [markdown.escape(caption), markdown.table(header, body)]
-        self.latex += _latex.tables(caption, header, body, self._options.width)
+        self.latex += latex_tables(caption, header, body, self._options.width)
 
     def _csv(self, name: str, rows: list[Row]) -> None:
         if rows:
@@ -76,11 +97,11 @@ class Sections:
         for suite, experiments in self._suites.items():
             chosen = self._options.aggregate or ("median" if suite is _suites.ATARI else "mean")
             aggregate = next(name for name in tables.AGGREGATES if name.lower() == chosen)
-            titles[suite] = f"{suite.name}: {aggregate if aggregate.isupper() else chosen} over games", aggregate
+            titles[suite.name] = f"{suite.name}: {aggregate if aggregate.isupper() else chosen} over games", aggregate
             for experiment in experiments:
                 for split, kind in (("training", None), ("held_out", HELD_OUT)):
-                    if curve := _curves.normalized(experiment, aggregate, kind is HELD_OUT):
-                        panels.add(titles[suite][0], experiment.name, curve, kind)
+                    if curve := _runs.normalized(experiment, aggregate, kind is HELD_OUT):
+                        panels.add(titles[suite.name][0], experiment.name, curve, kind)
                         rows += tables._curve_rows(
                             curve, "step", experiment=experiment.name, split=split, aggregate=aggregate
                         )
@@ -104,7 +125,7 @@ class Sections:
                 low, high = min(0, *every), min(max(every), max(2, np.percentile(every, 90)))  # Atari's tail is long
                 thresholds = np.linspace(low, high + (high == low), _THRESHOLDS)
                 for name in filter(scores.__getitem__, scores):
-                    curve = _curves.Curve(thresholds, *stats._profile(scores[name], thresholds))
+                    curve = _runs.Curve(thresholds, *stats._profile(scores[name], thresholds))
                     panels.add(suite.name, name, curve)
                     rows += tables._curve_rows(curve, "threshold", experiment=name)
         if rows:
@@ -148,7 +169,8 @@ class Sections:
             "held_out": "Final evaluation on held-out levels",
             "gap": "Train-test gap: the evaluation on training levels less that on held-out levels",
         }
-        self.markdown += ["## Final scores"] * bool(self._rows)
+        if self._rows:
+            self.markdown.append("## Final scores")
         for column, title in titles.items():
             header, body = tables._score_cells(*((self._rows, self._names) if column == "training" else apart), column)
             if body:
@@ -156,7 +178,8 @@ class Sections:
 
     def baselines(self) -> None:
         rows: list[Row] = []
-        self.markdown += ["## Beside published results"] * bool(self._matches)
+        if self._matches:
+            self.markdown.append("## Beside published results")
         for match in self._matches:
             titles = {
                 "training": f"Training episodes that ended in the last {match.source.window(match.steps):,} steps",
@@ -196,7 +219,7 @@ class Sections:
     def metric(self, tag: str) -> None:
         experiments = _runs.by_evaluation(self._experiments) if tag.startswith("eval/") else self._experiments
         name = f"metric_{files.safe_name(tag)}"
-        if sum(files.safe_name(other).lower() == files.safe_name(tag).lower() for other in self._options.metrics) > 1:
+        if sum(files.safe_name(other).lower() == files.safe_name(tag).lower() for other in self._options.metric) > 1:
             name += f"-{hashlib.sha256(ascii(tag).encode()).hexdigest()[:6]}"
         if figures._metric(experiments, tag, self._out / name, self._options.width):
             self.markdown += [f"### {markdown.escape(tag)}", f"![Metric]({name}.png)"]
@@ -219,6 +242,88 @@ def _beside(match: Match, columns: dict[str, dict[str, list[float]]]) -> list[li
         scores = (
             [[runs[game].normalize(score) for score in games[game]] for game in common] for games in columns.values()
         )
-        label = f"{kind} normalised score, {len(common)} game{'s' * (len(common) > 1)}"
+        label = f"{kind} normalised score, {len(common)} {'games' if common[1:] else 'game'}"
         body.append([label, *(f"{tables.AGGREGATES[kind](one):.3f}" for one in scores)])
     return body
+
+
+def latex_escape(value: object) -> str:
+    text = unicodedata.normalize("NFC", " ".join(str(value).split()))
+    text = "".join(_COMMANDS.get(sign, sign) for sign in text if sign.isprintable())
+    return re.sub("-(?=-)", "-{}", text)  # two would make a dash
+
+
+def beyond_pdflatex(text: str) -> str:
+    """The characters of `text` that may need XeLaTeX or LuaLaTeX, and a font that has them."""
+    return "".join(dict.fromkeys(re.findall("[^\0-\u017f\u2013\u2014\u2018\u2019\u201c\u201d\u2026]", text)))
+
+
+def _name(text: str) -> str:
+    """With places to break its long words, since a name such as learning_rate=0.001 has no spaces."""
+
+    def pieces(word: str) -> list[str]:
+        return re.findall(r"[^_=/]{1,12}(?:[_=/]|$)|[^_=/]{8}|[_=/]", word) if len(word) > 13 else [word]
+
+    words = unicodedata.normalize("NFC", text).split()
+    return " ".join(r"\allowbreak{}".join(map(latex_escape, pieces(word))) for word in words)
+
+
+def _number(text: str, stacked: bool) -> str:
+    text = latex_escape(text).replace("-", "$-$")
+    return text.replace(" (", r"\par(") if stacked else text
+
+
+def latex_tables(caption: str, header: Sequence[str], rows: Sequence[Sequence[str]], width: float) -> list[str]:
+    """One table, or as many as it takes to fit `width` inches and a page.
+
+    The header and the first column are names, and the rest are numbers.
+    """
+    names, *columns = zip(header, *rows, strict=True)
+    room = width - min(1.0, _inches(max(names, key=len)))
+
+    def needs(column: Sequence[str], stacked: bool) -> float:
+        lines = [line for cell in column[1:] for line in (cell.replace(" (", "\n(") if stacked else cell).split("\n")]
+        return max(min(_inches(column[0]), 0.9), *map(_inches, lines))
+
+    def parts(stacked: bool) -> list[list[tuple[int, float]]]:
+        found: list[list[tuple[int, float]]] = [[]]
+        for number, column in enumerate(columns, 1):
+            if found[-1] and sum(inches + _GAP for _, inches in found[-1]) + needs(column, stacked) + _GAP > room:
+                found.append([])
+            found[-1].append((number, needs(column, stacked)))
+        return found
+
+    stacked = len(parts(True)) < len(parts(False))  # what is in brackets goes under its number
+    most_rows = 20 if stacked else 40
+    found: list[str] = []
+    for part in parts(stacked):
+        for first in range(0, len(rows), most_rows):
+            head = [_name(header[0]), *(_name(header[number]) for number, _ in part)]
+            body = [
+                [_name(row[0]), *(_number(row[number], stacked) for number, _ in part)]
+                for row in rows[first : first + most_rows]
+            ]
+            title = f"{re.split(r'[.:] ', caption)[0]}, continued." if found else caption
+            found.append(_tabular(title, [inches for _, inches in part], head, body))
+    return found
+
+
+def _inches(text: str) -> float:
+    """About its width in the tables' type."""
+    return len(text) * 0.058 + 0.08
+
+
+def _tabular(caption: str, widths: list[float], head: list[str], body: list[list[str]]) -> str:
+    columns = [r">{\raggedright\arraybackslash}X", *(rf">{{\centering\arraybackslash}}p{{{w:.2f}in}}" for w in widths)]
+    first, *rest = (" & ".join(cells) + r" \\" for cells in (head, *body))
+    return "\n".join(
+        [
+            r"\begin{table}[htbp]",
+            rf"\caption{{{latex_escape(caption)}}}\smallskip",
+            r"\centering\footnotesize\setlength{\tabcolsep}{2pt}",
+            rf"\begin{{tabularx}}{{\linewidth}}{{@{{}}{''.join(columns)}@{{}}}}",
+            *(r"\toprule", first, r"\midrule", *rest, r"\bottomrule"),
+            r"\end{tabularx}",
+            r"\end{table}",
+        ]
+    )

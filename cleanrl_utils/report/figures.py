@@ -7,20 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.report import _curves, _drawing
+from cleanrl_utils.report import _drawing, _runs
 from cleanrl_utils.report._baselines import Match
 from cleanrl_utils.report._drawing import HELD_OUT, UNFINISHED, Line, Style
-from cleanrl_utils.report._options import Options
-from cleanrl_utils.report._runs import Experiment, Result
-from cleanrl_utils.scores import _published
+from cleanrl_utils.report._runs import WIDTH, Experiment, Result
 
-BINS = _curves.BINS
+BINS = _runs.BINS
 STYLE = _drawing.STYLE
 
 
 def curve(runs: list[Result], by_time: bool) -> tuple[np.ndarray, np.ndarray]:
     """Bin centres, and each run's mean return in each bin. Gaps are bridged; NaN is beyond a run's episodes."""
-    centres, rows = _curves.training(runs, by_time)
+    centres, rows = _runs.training(runs, by_time)
     return centres, rows[~np.isnan(rows).all(1)]
 
 
@@ -33,7 +31,7 @@ class _Panels:
         self._drawn: set[str] = set()
         self._keys: dict[str, Style] = {}
 
-    def add(self, panel: str, name: str, curve: _curves.Curve | None, kind: Style | None = None) -> None:
+    def add(self, panel: str, name: str, curve: _runs.Curve | None, kind: Style | None = None) -> None:
         if curve and len(curve.x):
             self.lines[panel].append(Line(curve, self._styles[name] | (kind or {})))
             self._drawn.add(name)
@@ -43,12 +41,12 @@ class _Panels:
             elif kind is UNFINISHED:
                 self._keys["Unfinished run"] = {"color": "gray"} | UNFINISHED
 
-    def published(self, matches: Sequence[Match]) -> Iterator[tuple[Match, _published.Agent, str, Style | None]]:
+    def published(self, matches: Sequence[Match]) -> Iterator[tuple[Match, str, str, Style | None]]:
         """Each published curve that there may be, with its name and kind."""
         own = len(self._styles)
         for match in matches:
             for agent in () if match.source.is_evaluation else match.source.agents:  # curves are of training returns
-                name = f"{agent.name} (published)"
+                name = f"{agent} (published)"
                 self._styles.setdefault(name, _drawing.published_style(len(self._styles) - own))
                 yield from ((match, agent, name, kind) for kind in (None, HELD_OUT))
 
@@ -62,7 +60,7 @@ def curves(
     experiments: list[Experiment],
     by_time: bool,
     path: Path,
-    width: float = Options.width,
+    width: float = WIDTH,
     matches: Sequence[Match] = (),
 ) -> None:
     """A panel per game: the mean over seeds, in a band from the lowest seed to the highest."""
@@ -71,11 +69,11 @@ def curves(
     unit, seconds = ("Hours", 3600) if longest > 3 * 3600 else ("Minutes", 60) if longest > 180 else ("Seconds", 1)
 
     def add(name: str, runs: list[Result], kind: Style | None) -> None:
-        x, rows = _curves.training(runs, by_time)
+        x, rows = _runs.training(runs, by_time)
         panels.lines.setdefault(runs[0].game, [])
-        panels.add(runs[0].game, name, _curves.over_seeds(x / seconds if by_time else x, rows), kind)
+        panels.add(runs[0].game, name, _runs.over_seeds(x / seconds if by_time else x, rows), kind)
         if (held_out := [run.held_out for run in runs if run.held_out]) and not by_time and runs[0].finished:
-            panels.add(runs[0].game, name, _curves.over_seeds(*_curves.aligned(held_out)), HELD_OUT)
+            panels.add(runs[0].game, name, _runs.over_seeds(*_runs.aligned(held_out)), HELD_OUT)
 
     for experiment in experiments:
         for runs in experiment.games.values():
@@ -96,7 +94,7 @@ def _metric(experiments: list[Experiment], tag: str, path: Path, width: float) -
         for runs in groups:
             if series := [run.metrics[tag] for run in runs if tag in run.metrics]:
                 kind = None if runs[0].finished else UNFINISHED
-                panels.add(runs[0].game, experiment.name, _curves.over_seeds(*_curves.aligned(series)), kind)
+                panels.add(runs[0].game, experiment.name, _runs.over_seeds(*_runs.aligned(series)), kind)
     if panels.lines:
         panels.save(path, width, "Steps", tag)
     return bool(panels.lines)
@@ -128,7 +126,7 @@ def _intervals(
                 axes.set(xlim=(-0.03, 1.03), xticks=[0, 0.25, 0.5, 0.75, 1])
 
 
-def aggregates(rows: list[dict[str, Any]], names: list[str], path: Path, width: float = Options.width) -> None:
+def aggregates(rows: list[dict[str, Any]], names: list[str], path: Path, width: float = WIDTH) -> None:
     """A panel per aggregate: each experiment's value and interval. `names` fixes the colours."""
     values: dict[str, dict[str, Any]] = defaultdict(dict)
     for row in rows:

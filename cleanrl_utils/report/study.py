@@ -1,52 +1,48 @@
-"""Reading run folders, and grouping them into experiments."""
+"""Reading run folders: their records, episodes, evaluations and logged tags."""
 
+import argparse
+import difflib
+import itertools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
-from cleanrl_utils.errors import require
-from cleanrl_utils.report import _grouping, _reading, _versions
-from cleanrl_utils.report._options import Options
-from cleanrl_utils.report._runs import PROTOCOL_FLAGS, Experiment, Result
-from cleanrl_utils.storage import _layout, _records, _sweeps
+from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.report import _baselines, _grouping
+from cleanrl_utils.report._runs import MOST_POINTS, PROTOCOL_FLAGS, Experiment, Result, Series
+from cleanrl_utils.storage import _layout, _logs, _sources, _sweeps
 
 __all__ = ["PROTOCOL_FLAGS", "Experiment", "Result", "load"]
 
 _FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError)  # of one damaged run; UsageError is a ValueError
+_EVALUATION_KINDS = {"global_step": int, "split": object, "return": float}
+_HELD_OUT_TAG = "eval/test_levels_return"
+_GROUPS = 2000  # a multiple of the curves' bins, so that no group lies in two
 
 
 def load(folders: list[Path]) -> tuple[list[Experiment], list[str]]:
     """The experiments under `folders`, and a line for each run that is missing, unfinished or left out."""
-    return _load(folders, Options(), lambda run: None)
+    return _load(argparse.Namespace(folders=folders, score="training", name=[], order=[], metric=[], unfinished=False))
 
 
-def _load(
-    folders: list[Path], options: Options, shrink: Callable[[Result], None]
-) -> tuple[list[Experiment], list[str]]:
-    """All that can be refused is refused before the logs are read. `shrink` is given each run once it has been."""
-    from tqdm import tqdm
-
-    runs, problems = _find(folders, options.unfinished)
+def _load(options: argparse.Namespace, condensed: bool = False) -> tuple[list[Experiment], list[str]]:
+    """All that can be refused is refused before the logs are read."""
+    runs, problems = _find(options.folders, options.unfinished)
     experiments = _grouping.group(runs, options)
-    _reading.require_logged(runs, options.metrics)
+    _require_logged(runs, options.metric)
     readable = set()
-    for run in tqdm(runs, "Reading", unit="run", delay=0.5, mininterval=0.1 if sys.stderr.isatty() else 5):
+    for run in _with_bar(runs, "Reading"):
         try:
-            _reading.read_episodes(run)
-            if (logged := run.summary.get("logged_episodes", len(run.steps))) != len(run.steps):
-                found = f"{len(run.steps):,} episodes where the run logged {logged}"
-                problems.append(f"Warning: {run.path / _layout.EPISODES} has {found}; its scores are of those it has")
-            elif _reading.ends_early(run):
-                problems.append(
-                    f"Warning: {run.path / _layout.EPISODES} ends at step {run.steps[-1]:,} of "
-                    f"{run.summary['global_step']:,}; a spreadsheet or a copy may have cut it short"
-                )
-            shrink(run)
-            _reading.read_held_out(run, problems)
-            _reading.read_metrics(run, options.metrics, problems)
+            _read_episodes(run, problems)
+            if condensed:
+                _condense(run, [options.last_steps, _baselines.window(run) if options.baselines else None])
+            _read_held_out(run, problems)
+            _read_metrics(run, options.metric, problems)
             readable.add(run.path)
         except _FAULTS as error:
             problems.append(f"Unreadable: {run.path} ({error})")
@@ -56,19 +52,24 @@ def _load(
     return [experiment for experiment in experiments if experiment.games or experiment.unfinished], problems
 
 
+def _with_bar(items: list[Any], doing: str) -> Any:
+    return tqdm(items, doing, delay=0.5, mininterval=0.1 if sys.stderr.isatty() else 5)
+
+
 def _find(folders: list[Path], with_unfinished: bool) -> tuple[list[Result], list[str]]:
     """The runs, as yet without their episodes."""
     places, faults = _sweeps.survey(folders)
-    runs, problems, versions = [], [f"Unreadable: {fault}" for fault in faults], _versions.Reader()
+    runs, problems = [], [f"Unreadable: {fault}" for fault in faults]
     for place in places:
         folder = place.path
         try:
-            if summary := _records.read_summary(folder):
-                runs.append(_run(place, summary, versions))
+            if summary := _layout.read_summary(folder):
+                runs.append(_run(place, summary))
             elif (folder / _layout.EPISODES).exists():
                 kept = [str(path.parent) for path in sorted(folder.glob(f"{_layout.EARLIER}/*/{_layout.SUMMARY}"))]
-                problems.append(f"Unfinished: {folder}" + f" (earlier results: {', '.join(kept)})" * bool(kept))
-                runs += [_run(place, None, versions)] if with_unfinished else []
+                problems.append(f"Unfinished: {folder}" + (f" (earlier results: {', '.join(kept)})" if kept else ""))
+                if with_unfinished:
+                    runs.append(_run(place, None))
             elif place.sweep:
                 problems.append(f"Missing: {folder}")
         except _FAULTS as error:
@@ -77,8 +78,8 @@ def _find(folders: list[Path], with_unfinished: bool) -> tuple[list[Result], lis
     return runs, problems
 
 
-def _run(place: _sweeps.Place, summary: dict[str, float] | None, versions: _versions.Reader) -> Result:
-    saved, none = _records.read_config(place.path), np.zeros(0)
+def _run(place: _sweeps.Place, summary: dict[str, float] | None) -> Result:
+    saved, none = _layout.read_config(place.path), np.zeros(0)
     flags = saved["args"]
     require(
         isinstance(flags.get("seed"), int) and isinstance(flags["env_id"], str),
@@ -89,11 +90,108 @@ def _run(place: _sweeps.Place, summary: dict[str, float] | None, versions: _vers
         free_flags=tuple(saved.get("free_flags", ())),
         finished=summary is not None,
         variant=place.variant,
-        version=versions.read(place.path, saved),
+        config=saved,
     )
+    if run.script.is_file():
+        run.code = _sources.digest(*_sources.collect(run.script).values())
     numbers = {"global_step": run.summary["global_step"], "wall_time": run.summary["wall_time"]}
     numbers |= {"evaluation": run.evaluation_score() or 0, "held-out score": run.evaluation_score(held_out=True) or 0}
     for name, value in numbers.items():
         is_number = isinstance(value, int | float) and math.isfinite(value)
         require(is_number, f"{place.path / _layout.SUMMARY} has {value} as its {name}")
     return run
+
+
+def _read_episodes(run: Result, problems: list[str]) -> None:
+    path = run.path / _layout.EPISODES
+    table = _logs.read(path)
+    is_torn = run.finished and path.read_bytes().endswith(b"\0")
+    require(not is_torn, f"{path} ends in NUL bytes, as after a power cut; put back a copy")
+    for name in ("return", "wall_time"):
+        for bad in table[~np.isfinite(table[name])][:1]:
+            raise UsageError(
+                f"{path}: the episode that ended at step {bad['global_step']} has {bad[name]} as its {name}"
+            )
+    run.steps, run.returns, run.seconds = table["global_step"], table["return"], table["wall_time"]
+    if not run.finished and len(table):
+        run.summary = {"global_step": int(run.steps[-1]), "wall_time": float(run.seconds.max())}
+    if (logged := run.summary.get("logged_episodes", len(table))) != len(table):
+        problems.append(
+            f"Warning: {path} has {len(table):,} episodes where the run logged {logged}; its scores are of those it has"
+        )
+    elif _ends_early(run):
+        problems.append(
+            f"Warning: {path} ends at step {run.steps[-1]:,} of {run.summary['global_step']:,}; "
+            "a spreadsheet or a copy may have cut it short"
+        )
+
+
+def _ends_early(run: Result) -> bool:
+    """Whether the episodes stop far sooner than their pace explains, as when a spreadsheet has cut off the rest."""
+    return len(run.steps) > 100 and run.summary["global_step"] - run.steps[-1] > max(
+        10 * np.diff(run.steps, prepend=0).max(), run.summary["global_step"] / 100
+    )
+
+
+def _condense(run: Result, windows: Iterable[int | None]) -> None:
+    """Keep only the means of neighbouring episodes. Scores over `windows`, and curves by step, stay exact."""
+    if len(run.steps) > _GROUPS:
+        edges = np.searchsorted(run.steps, np.arange(_GROUPS) * run.summary["global_step"] / _GROUPS)
+        cuts = np.searchsorted(run.steps, [run._cut(window) for window in windows], "right")
+        starts = np.setdiff1d([0, *edges, *cuts], len(run.steps))
+        run.counts = np.diff(starts, append=len(run.steps))
+        columns = (run.steps, run.returns, run.seconds)
+        run.steps, run.returns, run.seconds = (np.add.reduceat(column, starts) / run.counts for column in columns)
+
+
+def _means(steps: np.ndarray, values: np.ndarray, groups: np.ndarray) -> Series:
+    _, index, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    return np.bincount(index, steps) / counts, np.bincount(index, values) / counts
+
+
+def _series(steps: np.ndarray, values: np.ndarray) -> Series:
+    is_dense = len(np.unique(steps)) > MOST_POINTS
+    return _means(steps, values, steps * MOST_POINTS // (steps.max() + 1) if is_dense else steps)
+
+
+def _logged(run: Result, tag: str) -> Series:
+    points = _logs.newest_first(_layout.event_files(run.path), tag)
+    steps, values = np.fromiter(itertools.chain.from_iterable(points), float).reshape(-1, 2).T
+    return steps, values
+
+
+def _read_metrics(run: Result, tags: Sequence[str], problems: list[str]) -> None:
+    for tag in tags:
+        steps, values = _logged(run, tag)
+        if not (finite := np.isfinite(values)).all():
+            problems.append(f"Not drawn: {run.path} has {(~finite).sum():,} values of {tag} that are not finite")
+        if finite.any():
+            run.metrics[tag] = _series(steps[finite], values[finite])
+
+
+def _read_held_out(run: Result, problems: list[str]) -> None:
+    """A run from before `evaluations.csv`, or one that began then, has its evaluations in TensorBoard's files only."""
+    if not run.flags.get("num_levels") and run.evaluation_score(held_out=True) is None:
+        return
+    points = dict(zip(*_logged(run, _HELD_OUT_TAG), strict=True))
+    if (run.path / _layout.EVALUATIONS).exists():
+        try:
+            table = _logs.read(run.path / _layout.EVALUATIONS, _EVALUATION_KINDS)
+            test = table[table["split"] == "test"]
+            points |= dict(zip(*_means(test["global_step"], test["return"], test["global_step"]), strict=True))
+        except UsageError as error:
+            problems.append(f"Passed over: {error}")
+    if (final := run.evaluation_score(held_out=True)) is not None:
+        points[run.summary["global_step"]] = final
+    if finite := [point for point in points.items() if np.isfinite(point[1])]:
+        run.held_out = _series(*np.array(finite, float).T)
+
+
+def _require_logged(runs: list[Result], tags: Sequence[str]) -> None:
+    for tag in tags:
+        if not any(next(_logs.newest_first(_layout.event_files(run.path), tag), None) for run in runs):
+            samples = {run.code: run for run in runs if _layout.event_files(run.path)}.values()
+            known = sorted(_logs.tags([path for run in samples for path in _layout.event_files(run.path)]))
+            close = difflib.get_close_matches(tag, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"they logged {', '.join(known) or 'nothing'}"
+            raise UsageError(f"--metric: no run of this report has logged {tag}; {hint}")

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.report import _curves
+from cleanrl_utils.report import _runs
 from cleanrl_utils.report._runs import Experiment
 from cleanrl_utils.scores import stats
 from cleanrl_utils.system import markdown
 
 Row = dict[str, Any]
 _Table = tuple[list[str], list[list[str]]]  # the header and the body
-AGGREGATES = _curves.AGGREGATES
+AGGREGATES = _runs.AGGREGATES
 
 
 def run_rows(experiments: list[Experiment], score: str, last_steps: int | None) -> list[Row]:
@@ -33,7 +33,7 @@ def run_rows(experiments: list[Experiment], score: str, last_steps: int | None) 
                 | {"steps": run.summary["global_step"], "wall_time": run.summary["wall_time"], "run_dir": str(run.path)}
                 | {
                     "eval_epsilon": run.flags.get("eval_epsilon"),
-                    "code": run.version.digest and f"#{run.version.digest}",
+                    "code": run.code and f"#{run.code}",
                 }
             )
     return rows
@@ -73,7 +73,7 @@ def _improvement_rows(rows: list[Row], names: list[str], score: str) -> list[Row
     return found
 
 
-def _curve_rows(curve: _curves.Curve, x_name: str, **labels: object) -> list[Row]:
+def _curve_rows(curve: _runs.Curve, x_name: str, **labels: object) -> list[Row]:
     bands = [None] * len(curve.x) if curve.band is None else np.transpose(curve.band)
     return [
         {**labels, x_name: float(x), **_estimate(y, band)} for x, y, band in zip(curve.x, curve.y, bands, strict=True)

@@ -7,41 +7,41 @@ import errno
 import math
 import shlex
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace, TracebackType
+from types import FrameType, SimpleNamespace, TracebackType
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import nn
 
-from cleanrl_utils import distributed, seeding, video
-from cleanrl_utils._released.methods import RunMethods
-from cleanrl_utils._script import Script
+from cleanrl_utils import config, contract, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.errors import Diverged, RunError, Stopped, UsageError, require
-from cleanrl_utils.evals import Evaluation, _loop
-from cleanrl_utils.run import _audit, _history, _parts, _results, tracking
-from cleanrl_utils.run._checkpoints import Checkpoints
-from cleanrl_utils.run._metrics import Metrics
-from cleanrl_utils.run._results import Evaluate
-from cleanrl_utils.run.progress import Progress
+from cleanrl_utils.evals import Evaluation
+from cleanrl_utils.run import _audit, tracking
+from cleanrl_utils.run._checkpoints import Checkpoints, Parts, statistics_in
+from cleanrl_utils.run.progress import _Metrics
 from cleanrl_utils.storage import _layout
 from cleanrl_utils.storage.run_folder import RunFolder
-from cleanrl_utils.system import _console, signals
+from cleanrl_utils.system import _console, files, signals
+
+Evaluate = Callable[[str | None], Evaluation]  # takes the name to record a video under, or None
 
 
 class _AlreadyFinished(BaseException):
     """Leaves the `with` block, so that no script can train a finished run again by omission."""
 
 
-class Run(RunMethods):
+class Run:
     """Use as `with Run(args, "name", globals(), accelerator) as run`; `contract.py` says what those globals hold.
 
     `count` has `global_step` and the script's other `counters`, and is restored on a resume.
+
+    The code for models, evaluation, video, wandb and uploads is imported before training, by the runs that use it.
     """
 
     def __init__(
@@ -52,21 +52,23 @@ class Run(RunMethods):
         accelerator: Accelerator,
         counters: list[str] | tuple[str, ...] = (),
     ) -> None:
-        self._script = Script(script) if isinstance(script, Mapping) else None  # released scripts give their path
-        if self._script:
+        self._script: Any = None  # the scripts of release 5925741 give their path
+        if isinstance(script, Mapping):
+            self._script = contract._script(script)
             _audit.require_fit_flags(args)
         self.args = replace(args, save_model=args.save_model or args.upload_model)
         self.algorithm, self.accelerator = algorithm, accelerator
         self.is_main = distributed.rank() == 0
         self.count = SimpleNamespace(**dict.fromkeys(["global_step", *counters], 0))
         self.logs: tracking.Logs | None = None
-        self._folder = RunFolder(
-            self.args, algorithm, self._script.path if self._script else Path(str(script)).resolve()
-        )
+        path = self._script.__file__ if self._script else str(script)
+        self._folder = RunFolder(self.args, algorithm, Path(path).resolve())
         self._cleanup, self._games = ExitStack(), ExitStack()
         self._envs: Any = None
         self._network: nn.Module | None = None
         self._shapes: dict[str, Any] = {}
+        self._checkpoints: Any = None
+        self._results: Any = None
         self._has_ranks = not distributed._is_alone()
         self._is_training = self._has_looped = False
         self._vector_steps = 0
@@ -77,9 +79,12 @@ class Run(RunMethods):
             stack.enter_context(signals.deferred())
             stack.enter_context(distributed.connected(self.accelerator.device))
             stack.callback(self._folder.release)
-            self.path, self.name, self.finished, self._state = distributed.on_main(self._claim)
+            self._folder.path, self.name, self.finished, self._state = distributed.on_main(self._claim)
+            if self.args.load_model and not self._state and not self.finished:
+                from cleanrl_utils.run import _results
+
+                self._first_model = _results.first_model(self._folder)
             self._cleanup = stack.pop_all()
-        self._folder.path = self.path
         vars(self.count).update(self._state["counters"] if self._state else {})
         if self.finished:
             self.say(f"{self.path} is already finished. A larger --total-timesteps extends it.")
@@ -91,18 +96,29 @@ class Run(RunMethods):
         return self
 
     def _claim(self) -> tuple[Path, str, bool, dict[str, Any] | None]:
-        folder = self._folder
-        if self.args.capture_video:
+        """Refuse now what would fail after hours of training."""
+        args, folder = self.args, self._folder
+        require(args.load_model or not getattr(args, "transfer", False), "--transfer needs --load-model")
+        require(
+            args.load_model != "", "--load-model cannot be empty; name a file or a run folder, or leave the flag out"
+        )
+        if args.capture_video:
+            from cleanrl_utils import video
+
             video.require_ffmpeg()
         folder.claim()
-        if not folder.finished:
-            _results.require_possible(folder)
+        if args.upload_model and not folder.finished:
+            from cleanrl_utils import huggingface
+
+            huggingface.check_access(args.hf_entity)
         return folder.path, folder.name, folder.finished, folder.state
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._failed = error is not None
-        if isinstance(error, Diverged) and self._is_training:
-            error = self._checkpoints.diverged(str(error))
+        if isinstance(error, Diverged) and self._checkpoints:
+            step = self._checkpoints.saved_step
+            kept = "" if step is None else f" The checkpoint from step {step:,} is kept."
+            error = RunError(f"training diverged by step {self.count.global_step:,}: {error}.{kept}")
         if error is None or isinstance(error, Stopped | KeyboardInterrupt):
             self._folder._note_state("stopped")
         else:
@@ -110,8 +126,7 @@ class Run(RunMethods):
         try:
             with self._cleanup, self._games:
                 if error is None and self._is_training and self._script:
-                    state = self._checkpoints.export()
-                    distributed.on_main(lambda: self._checkpoints.save(state))
+                    self._save(self._checkpoints.export())
                     raise RunError(f"train ended without run.finish(). {self._way_back()}")
                 if error and not isinstance(error, _AlreadyFinished):
                     raise error
@@ -122,6 +137,10 @@ class Run(RunMethods):
             raise
         return True
 
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
     def say(self, message: str) -> None:
         """Print a line, once for all ranks."""
         if self.is_main:
@@ -129,25 +148,20 @@ class Run(RunMethods):
 
     def make_envs(self) -> Any:
         """This rank's games, from the script's `make_envs`. A resumed run gets new ones."""
+        require(self._script, "pass the script's globals() to Run, in place of its path")
         if self.finished:
             raise _AlreadyFinished
         seeds = self.env_seeds()
-        self._envs = self._games.enter_context(closing(self._contract.make_envs(self.args, seeds, self.video_name)))
+        self._envs = self._games.enter_context(closing(self._script.make_envs(self.args, seeds, self.video_name)))
         _audit.require_fit_games(self._envs, len(seeds))
         return self._envs
 
     def make_network(self, envs: Any) -> Any:
         """The script's `make_network`, on the device and with any `--load-model`."""
-        self._network = network = self._contract.make_network(self.args, envs).to(self.accelerator.device)
+        self._network = network = self._script.make_network(self.args, envs).to(self.accelerator.device)
         self._envs, self._shapes = self._envs or envs, _audit.shapes_of(network)
         self.load_model(network)
         return network
-
-    @property
-    def _contract(self) -> Script:
-        require(self._script, "pass the script's globals() to Run, in place of its path")
-        assert self._script
-        return self._script
 
     def env_seeds(self) -> list[int]:
         """The seeds of this rank's games."""
@@ -160,9 +174,12 @@ class Run(RunMethods):
 
     def load_model(self, network: nn.Module) -> None:
         """Apply `--load-model`, unless a checkpoint is about to replace the weights."""
-        if self.args.load_model and not self._state:
-            make_network = self._script and self._script.make_network
-            self._folder.notes.append(_results.load_model(network, self._folder, make_network))
+        if hasattr(self, "_first_model"):
+            from cleanrl_utils.run import _results
+
+            self.accelerator.notes += _results.load_model(
+                network, self._first_model, self._folder, self._script, self._envs
+            )
 
     def start(self, total_steps: int, **parts: Any) -> None:
         """Restore `parts` if there is a checkpoint, and open the logs. They are all that changes as the agent learns.
@@ -171,67 +188,70 @@ class Run(RunMethods):
         """
         if self.finished:
             raise _AlreadyFinished
-        caller = sys._getframe(1)
+        caller, state = sys._getframe(1), self._state or {}
         if self._script:
-            wrappers = _parts.statistics_in([self._envs, *caller.f_locals.values()])
+            wrappers = statistics_in([self._envs, *caller.f_locals.values()])
             parts = _audit.network_first(parts, self._network, self._shapes) | wrappers
-        self._parts, self._variables = parts, _parts.Variables(caller, parts)
-        self._total_steps, state, step = total_steps, self._state, self.count.global_step
-        _audit.require_restorable(parts)
+        self._total_steps, self._parts = total_steps, Parts(parts)
         checkpoints = Checkpoints(self._folder, self._parts, self.count, self.accelerator.device)
-        checkpoints.refresh = self._variables.follow
-        if self._script:
-            self._look_over_caller()
-            _history.model_file(self._folder, self._agent)
-            distributed.on_main(lambda: _audit.require_playable(self._script, self.args, self._agent, self._envs))
+        self._look_over(caller)
+        distributed.on_main(lambda: self._try_agent(checkpoints))
         checkpoints.restore(state)
         self._checkpoints = checkpoints
         distributed.on_main(self._open_logs)
-        progress = self._cleanup.enter_context(closing(Progress(step, total_steps))) if self.is_main else None
-        seconds, episodes = state["seconds"] if state else {}, len(self._folder.episodes)
-        self._metrics = checkpoints.metrics = Metrics(step, seconds, episodes, self.logs, progress)
+        step, episodes = self.count.global_step, len(self._folder.episodes)
+        self._metrics = checkpoints.metrics = _Metrics(step, total_steps, state.get("seconds", {}), episodes, self.logs)
+        if self.logs:
+            self._cleanup.callback(self._metrics.progress.close)
         self._state, self._folder.state, self._folder.episodes, self._is_training = None, None, [], True
 
-    @property
-    def _agent(self) -> nn.Module:
-        self._variables.follow()
-        return next(iter(self._parts.values()))
-
-    def _look_over_caller(self) -> None:
-        self._variables.follow()
-        frame = sys._getframe(2)
-        oversight = _audit.oversight(frame.f_locals, self._parts, self._envs)
-        if oversight and self._script:
-            raise UsageError(oversight)
-        if oversight:
+    def _look_over(self, caller: FrameType) -> None:
+        """The function that calls `start`, and then the one that holds the loop."""
+        self._parts.follow(caller)
+        if oversight := next(self._parts.oversights(caller, self._envs), None):
+            require(not self._script, oversight)
             self.say(f"warning: {oversight}.")
+
+    def _try_agent(self, checkpoints: Checkpoints) -> None:
+        args = self.args
+        if self._script:
+            with _audit.explaining(self._script):
+                trial = _audit.Trial(self._script, args, self._parts.network, self._envs)
+                trial.require_no_memory_in_the_network()
+                trial.require_memory_to_be_passed()
+        if args.save_model or args.eval_every or getattr(args, "save_every", 0) or self._folder.saved:
+            from cleanrl_utils.run._results import Results
+
+            self._results = Results(checkpoints, self._script)
 
     def _open_logs(self) -> None:
         folder, step = self._folder, self.count.global_step
         new_config, mirror = folder.new_config(str(self.accelerator)), None
         if self.args.track:
-            mirror = tracking.WandbMirror(self.args, new_config, folder.script)
+            from cleanrl_utils.run._wandb import WandbMirror
+
+            mirror = WandbMirror(self.args, new_config, folder.script)
             self._cleanup.callback(lambda: mirror._finish(self.count.global_step, self._failed))
+        self.say(f"Device: {self.accelerator}")
+        self.say(f"Run folder: {self.path}")
+        self.say(f"Curves: tensorboard --logdir {shlex.quote(str(self.path))}")
+        for note in self.accelerator.notes:
+            self.say(note)
+        if step:
+            self.say(f"Resuming at step {step:,}.")
         folder.begin(new_config, step)
-        self._checkpoints.history.rewind(step)
-        logs = tracking.Logs(self.path, folder.event_sizes, step, mirror, folder.new_events)
+        logs = tracking.Logs(self.path.absolute(), folder.event_sizes, step, mirror, folder.new_events)
         self.logs = self._cleanup.enter_context(closing(logs))
         logs._before_writing = self._follow_folder
         logs.hyperparameters(new_config["args"], step)
         logs.flush()
-        self.say(f"Device: {self.accelerator}")
-        self.say(f"Run folder: {self.path}")
-        self.say(f"Curves: tensorboard --logdir {shlex.quote(str(self.path))}")
-        for note in self.accelerator.notes + folder.notes + [f"Resuming at step {step:,}."] * (step > 0):
-            self.say(note)
-        folder.notes.clear()
+        if self._results:
+            self._results.logs = logs
+            self._results.rewind()
 
     def _follow_folder(self) -> None:
-        if self.logs and (moved := self._folder._moved_to()):
-            self.say(f"The run folder has moved to {moved}.")
-            self.path = self._folder.path = moved
-            self._checkpoints.store.folder = moved / _layout.CHECKPOINT
-            self.logs._move(moved)
+        if self.logs and self._folder._has_moved():
+            self.logs.folder = self.path
 
     def checkpoint(self, keep_copy: bool = False) -> None:
         """Call it at the top of the loop, from where training can go on. It saves when due, and stops on a signal.
@@ -240,9 +260,11 @@ class Run(RunMethods):
         """
         if not self._has_looped:
             self._has_looped = True
-            self._look_over_caller()
+            self._look_over(sys._getframe(1))
+        if self._results:
+            self._results.snapshot_if_due()
         self._checkpoints.mark(keep_copy)
-        self._stop_if_asked()
+        self.stop_if_asked()
         self._metrics.lap("other", self.count.global_step)
 
     def lap(self, phase: str) -> None:
@@ -254,20 +276,23 @@ class Run(RunMethods):
         self._metrics.lap(phase, self.count.global_step)
         self._checkpoints.laps += 1
         if self._checkpoints.copy and (phase == "learning" or not self._has_ranks):
-            self._stop_if_asked()
+            self.stop_if_asked()
 
-    def _stop_if_asked(self) -> None:
+    def stop_if_asked(self) -> None:
+        """`checkpoint` and `lap` call this."""
         number = signals.received()
         if self._has_ranks:
             number = int(distributed.concatenate(np.array([number])).max())
         if number:
-            state = self._checkpoints.copy or self._checkpoints.export()
-            distributed.on_main(lambda: self._checkpoints.save(state))
+            self._save(self._checkpoints.copy or self._checkpoints.export())
             self.say(f"Stopped. {self._way_back()}")
             raise Stopped(number)
 
+    def _save(self, state: dict[str, Any]) -> None:
+        distributed.on_main(lambda: self._checkpoints.save(state))
+
     def _way_back(self) -> str:
-        step = self._checkpoints.saved_step if hasattr(self, "_checkpoints") else None
+        step = self._checkpoints and self._checkpoints.saved_step
         if step is None:
             return "There is no new checkpoint." if self._state else "There is no checkpoint yet."
         return f"The checkpoint is at step {step:,}; continue with {shlex.join(['--resume', str(self.path)])}"
@@ -291,37 +316,49 @@ class Run(RunMethods):
                     raise
                 raise UsageError(f"run.log takes single numbers, and {tag} is not one; use run.logs.writer") from error
             if tag.endswith("loss") and not math.isfinite(value):
-                raise self._checkpoints.diverged(f"{tag} is {value}")
+                raise Diverged(f"{tag} is {value}")
         self._metrics.log(scalars, self.count.global_step)
-
-    def _evaluate(self, video_name: str | None) -> Evaluation:
-        return _loop.evaluate(self._contract, self.args, self._agent, video_name)
 
     def evaluate_if_due(self, evaluate: Evaluate | None = None) -> None:
         """Evaluate as `--eval-every` says, except at the last step, which `finish` evaluates."""
-        step, every = self.count.global_step, self.args.eval_every
-        if (
-            every
-            and self.logs
-            and step // every > self._checkpoints.evaluated_step // every
-            and step < self._total_steps
-        ):
-            try:
-                evaluation = (evaluate or self._evaluate)(None)
-            except Stopped:  # `checkpoint` stops the run, with every rank, and the evaluation stays due
-                return
-            _results.log_evaluation(evaluation, self._checkpoints, self.logs)
+        step, every = self.count.global_step, self.is_main and self.args.eval_every
+        if every and step // every > self._checkpoints.results["evaluated_step"] // every and step < self._total_steps:
+            with suppress(Stopped):  # `checkpoint` stops the run, with every rank, and the evaluation stays due
+                self._results.evaluate(evaluate, None)
             self._metrics.lap("evaluation", step)
 
     def finish(self, evaluate: Evaluate | None = None) -> None:
         """Save the last checkpoint and the model, evaluate, write `summary.json` and upload."""
         state, self._is_training = self._checkpoints.export(), False
         self._games.close()
-        if self.logs and self._metrics.progress:
-            self._metrics.progress.update(self.count.global_step)
-            self._metrics.progress.finish()
-            try:
-                _results.conclude(state, self._checkpoints, self.logs, evaluate or self._evaluate)
-            except Stopped:
-                self.say(f"Stopped before the final evaluation. {self._way_back()}")
-                raise
+        if not self.logs:
+            return
+        self._metrics.progress.update(self.count.global_step)
+        self._metrics.progress.finish()
+        if self._results:
+            self._results.snapshot_if_due()
+        self._checkpoints.save(state)
+        try:
+            evaluation = self._results and self._results.conclude(state, evaluate)
+        except Stopped:
+            self.say(f"Stopped before the final evaluation. {self._way_back()}")
+            raise
+        self.logs.flush()
+        seconds = self._metrics.seconds
+        totals = {"wall_time": seconds.total(), "seconds": seconds, "logged_episodes": self._metrics.episodes}
+        files.write_json(
+            self.path / _layout.SUMMARY, config.plain_flags(self.count) | totals | {"evaluation": evaluation}
+        )
+        self.say(f"Finished {self.count.global_step:,} steps in {seconds.total():,.0f} s.")
+        if self.args.upload_model:
+            from cleanrl_utils import huggingface
+
+            self.say(f"Uploaded: {huggingface.upload_run(self.path)}")
+
+    def closing(self, envs: Any) -> Any:
+        """Have `envs` closed when training ends. The scripts of release 5925741 call this, and not `make_envs`."""
+        from cleanrl_utils._released import adapters
+
+        self._envs = self._games.enter_context(closing(envs))
+        adapters.require_same_games(sys._getframe(1).f_globals, self.args, envs)
+        return envs

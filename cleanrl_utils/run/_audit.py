@@ -1,10 +1,9 @@
-"""Refusing, before training, the edits that would otherwise give a wrong result without a word."""
+"""Trials before training, which refuse the edits that would otherwise give a wrong result without a word."""
 
-import copy
+import contextlib
 import inspect
-import re
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -12,29 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils import _script, config
-from cleanrl_utils.accelerate import _trace
-from cleanrl_utils.envs import _suites
+from cleanrl_utils import config, contract, seeding
+from cleanrl_utils.envs import _layers
 from cleanrl_utils.errors import Stopped, UsageError, require
-from cleanrl_utils.evals import _loop, playing
-from cleanrl_utils.ring import Ring
-from cleanrl_utils.run._parts import is_restorable, layers, statistics_in
+from cleanrl_utils.evals import _act, playing
 from cleanrl_utils.storage import _state
 from cleanrl_utils.system._console import first_line
 
-GAMES = 7  # in a trial of the policy
-REWARDS_ONLY = (
-    gym.vector.VectorRewardWrapper,
-    gym.wrappers.vector.NormalizeReward,
-    gym.wrappers.vector.RecordEpisodeStatistics,
-)
-
 
 def require_fit_flags(args: Any) -> None:
-    _script.require_flags(args)
+    contract._require_flags(args, *contract.Flags.__annotations__)
     require(args.resume is None, "--resume would be ignored; begin train with `args = config.with_saved_flags(args)`")
-    restored = _script.typed_flags(type(args), config.plain_flags(args))
-    for name, value in restored.items():
+    for name, value in config._typed_flags(type(args), config.plain_flags(args)).items():
         given = getattr(args, name)
         require(
             type(given) is type(value) or isinstance(given, list | tuple | np.generic) or name in config.FREE_FLAGS,
@@ -53,9 +41,8 @@ def require_fit_games(envs: Any, count: int) -> None:
         "make_envs must give games that reset in the same step, or each reset would pass for a transition; "
         "pass autoreset_mode=gym.vector.AutoresetMode.SAME_STEP",
     )
-    wrappers = [layer for env in (envs, *getattr(envs.unwrapped, "envs", [])[:1]) for layer in layers(env)]
     require(
-        not any("obs_rms" in vars(layer) for layer in wrappers),
+        not any("obs_rms" in vars(layer) for layer in _layers(envs)),
         "NormalizeObservation's statistics would be missing from the model, so evaluation would see other inputs; "
         "keep them in buffers of the network",
     )
@@ -63,83 +50,30 @@ def require_fit_games(envs: Any, count: int) -> None:
 
 def network_first(parts: dict[str, Any], network: nn.Module | None, shapes: Any) -> dict[str, Any]:
     """`parts` in the order of a checkpoint, once it is sure that `enjoy` can build the network again."""
-    name = next((name for name, part in parts.items() if getattr(part, "_orig_mod", part) is network), None)
+    name = next((name for name, part in parts.items() if getattr(part, "_orig_mod", part) is network), "")
     require(name, "pass run.start the network that run.make_network gave, which is the one that is saved and played")
     require(
-        shapes_of(parts[str(name)]) == shapes,
+        shapes_of(parts[name]) == shapes,
         f"{name} was changed after make_network, so its model could not be loaded again; make the change there",
     )
-    return {str(name): parts[str(name)]} | parts
+    return {name: parts[name]} | parts
 
 
 def shapes_of(network: nn.Module) -> dict[str, Any]:
     return {name.replace("_orig_mod.", ""): getattr(value, "shape", 0) for name, value in network.state_dict().items()}
 
 
-def require_restorable(parts: dict[str, Any]) -> None:
-    for name, part in parts.items():
-        require(
-            is_restorable(part),
-            f"run.start cannot restore {name}, a {type(part).__name__}, in place; "
-            "pass a tensor, an array, or an object with state_dict and load_state_dict",
-        )
-
-
-def oversight(variables: Mapping[str, Any], parts: dict[str, Any], envs: Any) -> str:
-    """The first of the training function's variables that a resume or an evaluation would lack, in words."""
-    leaves = [leaf for _, leaf in _state.leaves(_state.live(parts))]
-    memories = {_trace.memory(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
-    held = [
-        *parts.values(),
-        *leaves,
-        *(item for part in parts.values() for item in getattr(part, "__dict__", {}).values()),
-    ]
-    identities = {id(leaf) for _, leaf in _state.leaves(held)} | set(map(id, held))
-
-    def is_lost(value: Any) -> bool:
-        if isinstance(value, nn.Module):
-            return any(_trace.memory(x) not in memories for x in value.state_dict().values() if isinstance(x, Tensor))
-        if isinstance(value, Tensor):
-            return value.requires_grad and value.is_leaf and _trace.memory(value) not in memories
-        has_state = hasattr(type(value), "state_dict") or isinstance(value, Ring) or _state.is_statistics(value)
-        return has_state and id(value) not in identities
-
-    for name, variable in variables.items():
-        is_short = isinstance(variable, list | tuple | dict) and len(variable) <= 100
-        for value in (_state.children(variable) or {}).values() if is_short else [variable]:
-            if is_lost(value):
-                return f"`{name}` has state that a resume would lose; pass it to run.start"
-        if any(map(is_lost, statistics_in([variable]).values())):
-            return f"`{name}` has running statistics that a resume would lose; add its wrapper in make_envs"
-        if isinstance(variable, gym.vector.VectorWrapper) and any(layer is envs for layer in layers(variable)):
-            for layer in layers(variable):
-                if layer is envs:
-                    break
-                if not isinstance(layer, REWARDS_ONLY):
-                    return f"evaluation would play without {type(layer).__name__}; add it in make_envs"
-    for name, part in parts.items():
-        groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else []
-        if any(is_lost(parameter) for group in groups for parameter in group["params"]):
-            return f"`{name}` trains parameters that a resume would lose; pass their module to run.start"
-    return ""
-
-
-def require_playable(script: Any, args: Any, network: nn.Module, envs: Any) -> None:
-    """Try the policy, and a few steps of the evaluation if there is to be one."""
+@contextlib.contextmanager
+def explaining(script: Any) -> Iterator[None]:
+    """Turns the failure of a trial into a refusal."""
     try:
-        _try_policy(script, args, network, envs.single_observation_space)
-        if args.save_model or args.eval_every:
-            brief = copy.copy(args)
-            vars(brief)["eval_episodes"] = 1
-            _loop.play(script, brief, network, suite=_suites.identify(args.env_id)[0]._replace(max_steps=2))
+        yield
     except Stopped:  # the first checkpoint will see it
-        return
+        pass
     except UsageError:
         raise
     except Exception as error:
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(script.path.name)
-        ]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script.__file__]
         where = f" in {frames[-1].name}, line {frames[-1].lineno}" if frames else ""
         raise UsageError(
             f"this agent could not be evaluated: {type(error).__name__}{where}: {first_line(error)}\n"
@@ -147,61 +81,83 @@ def require_playable(script: Any, args: Any, network: nn.Module, envs: Any) -> N
         ) from None
 
 
-class _Reads(_trace.Observer):
-    def __init__(self) -> None:
-        super().__init__()
-        self.memories: set[int] = set()
+class Trial:
+    """A few steps of the policy on made-up observations, which leave no trace."""
 
-    def see(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.memories.update(_trace.memory(value) for value in _trace.flat(args) if isinstance(value, Tensor))
-        return super().see(operator, args, kwargs)
+    def __init__(self, script: Any, args: Any, network: nn.Module, envs: Any) -> None:
+        self.script, self.args, self.network, self.space = script, args, network, envs.single_observation_space
+        self.held: dict[str, Tensor] = {}  # what the network held after the first step, beside its parameters
 
+    def outputs(self, *counts: int, disturb: str = "") -> list[Any]:
+        """All that the layers compute in a step with each of these numbers of games."""
+        outputs: list[Any] = []
 
-def _try_policy(script: Any, args: Any, network: nn.Module, space: Any) -> None:
-    games, given = np.arange(GAMES), set[str]()
-    signature = inspect.signature(network.forward)
+        def note(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+            outputs.extend(leaf.float().cpu().numpy().tobytes() for leaf in _tensors(output))
 
-    def note(_: nn.Module, positional: Any, named: Any) -> None:
-        given.update(
-            name for name, value in signature.bind(*positional, **named).arguments.items() if value is not None
-        )
+        with playing(self.network) as device, nn.modules.module.register_module_forward_hook(note):
+            seeding.seed_everything(0)
+            policy = self.script.make_policy(self.args, self.network, list(range(counts[0])))
+            for step, count in enumerate(counts):
+                obs = torch.randint(256, (count, *self.space.shape)).numpy().astype(self.space.dtype)
+                with torch.compiler.set_stance("force_eager"):
+                    _act(
+                        policy,
+                        torch.from_numpy(obs).to(device),
+                        np.arange(counts[0])[-count:],
+                        np.full(count, not step),
+                    )
+                if not step:
+                    self.held = _held(self.network)
+                    if disturb:
+                        self.held[disturb].add_(1)
+        return outputs
 
-    with playing(network) as device, network.register_forward_pre_hook(note, with_kwargs=True):
-        obs = torch.from_numpy(np.zeros((GAMES, *space.shape), space.dtype)).to(device)
-        policy = script.make_policy(_loop.for_evaluation(args), network, games.tolist())
-        before = {name: (tensor, tensor._version) for name, tensor in _held_per_game(network).items()}
-        with torch.compiler.set_stance("force_eager"):
-            _loop.act(policy, obs, games, np.ones(GAMES, bool))
-        held = _held_per_game(network)
-        with (reads := _Reads()).observing():
-            _loop.act(policy, obs, games, np.zeros(GAMES, bool))
-        for name, tensor in held.items():
-            old, version = before.get(name, (None, 0))
+    def require_no_memory_in_the_network(self) -> None:
+        """A tensor is per game if its shape follows their number, and a memory if the next step depends on it."""
+        self.outputs(3)
+        others, plain = self.held, self.outputs(2, 2)
+        for name, tensor in self.held.items():
             require(
-                (old is tensor and version == tensor._version) or _trace.memory(tensor) not in reads.memories,
+                tensor.shape == others.get(name, tensor).shape or self.outputs(2, 2, disturb=name) == plain,
                 f"the network carries `{name}` from one step to the next, which evaluation's games would mix up; "
                 "pass it through forward, and keep it per game in make_policy",
             )
-        with torch.compiler.set_stance("force_eager"):
-            _loop.act(policy, obs[1:3], games[1:3], np.zeros(2, bool))
 
-    is_recurrent = any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in network.modules())
-    for name, parameter in signature.parameters.items() if given else ():
-        require(
-            name in given
-            or parameter.default is not None
-            or not (is_recurrent or re.search("state|hidden|memory", name)),
-            f"make_policy never passes `{name}` to the network, so it would be evaluated without its memory; "
-            "keep that per game in make_policy",
-        )
+    def require_memory_to_be_passed(self) -> None:
+        """An argument that the policy never gives is a memory if the network takes its own last result for it."""
+        calls, signature = [], inspect.signature(self.network.forward)
+        with self.network.register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True):
+            self.outputs(3, 2)
+        for positional, named, result in calls[-1:]:
+            given = signature.bind(*positional, **named).arguments
+            for name, parameter in signature.parameters.items():
+                if parameter.default is None and given.get(name) is None and isinstance(result, tuple):
+                    require(
+                        not self._depends_on(given, name, result[-1]),
+                        f"make_policy never passes `{name}` to the network, so it would be evaluated without its "
+                        "memory; keep that per game in make_policy",
+                    )
+
+    def _depends_on(self, given: dict[str, Any], name: str, value: Any) -> bool:
+        with playing(self.network), contextlib.suppress(Exception):  # it takes no such thing
+            seeding.seed_everything(0)
+            without = self.network(**given)[0]
+            seeding.seed_everything(0)
+            first = self.network(**given | {name: value})[0]
+            return first.shape == without.shape and first.dtype == without.dtype and not torch.equal(first, without)
+        return False
 
 
-def _held_per_game(network: nn.Module) -> dict[str, Tensor]:
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for _, leaf in _state.leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _held(network: nn.Module) -> dict[str, Tensor]:
     return {
-        f"{prefix}.{name}".lstrip("."): leaf
+        f"{prefix}.{name}".lstrip("."): tensor
         for prefix, module in network.named_modules()
-        for name, value in (*vars(module).items(), *module._buffers.items())
+        for name, value in (vars(module) | module._buffers).items()
         if name not in ("_parameters", "_buffers")
-        for _, leaf in _state.leaves(value)
-        if isinstance(leaf, Tensor) and GAMES in leaf.shape[:2]
+        for tensor in _tensors(value)
     }

@@ -1,22 +1,129 @@
-"""When a run saves, what it saves, and where it may stop."""
+"""What a run saves, when, and where it may stop; and the state that a script has left out."""
 
 import time
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import FrameType, SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cleanrl_utils import distributed, seeding
-from cleanrl_utils.errors import RunError, require
-from cleanrl_utils.run._history import History
-from cleanrl_utils.run._metrics import Metrics
+from cleanrl_utils.envs import _layers
+from cleanrl_utils.errors import Diverged, RunError, require
+from cleanrl_utils.ring import Ring
+from cleanrl_utils.run.progress import _Metrics
 from cleanrl_utils.storage import _layout, _state, checkpoint
 from cleanrl_utils.storage.run_folder import RunFolder
+from cleanrl_utils.system._console import say
 
+IN_PLACE = (Tensor, np.ndarray, torch.Generator, np.random.Generator, deque, Ring)
+REWARDS_ONLY = (
+    gym.vector.VectorRewardWrapper,
+    gym.wrappers.vector.NormalizeReward,
+    gym.wrappers.vector.RecordEpisodeStatistics,
+)
 LONG_ITERATION = 8  # laps
+
+
+def is_restorable(part: Any) -> bool:
+    return hasattr(part, "load_state_dict") or isinstance(part, IN_PLACE) or _state.is_statistics(part)
+
+
+def statistics_in(values: Iterable[Any]) -> dict[str, Any]:
+    """The running statistics of wrappers, such as NormalizeReward's, in any vector environments among `values`."""
+    vectors = [value for value in values if isinstance(value, gym.vector.VectorEnv)]
+    held = (item for envs in vectors for layer in _layers(envs) for item in vars(layer).values())
+    unique = {id(item): item for item in held if _state.is_statistics(item)}
+    return {f"wrapper_{i}": item for i, item in enumerate(unique.values())}
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A function's own, and what those of them hold that are namespaces or short containers."""
+    found = dict(frame.f_locals)
+    for name, value in list(found.items()):
+        items = vars(value) if isinstance(value, SimpleNamespace) else _state.children(value) or {}
+        if len(items) <= 100:
+            found |= {f"{name}.{key}": item for key, item in items.items()}
+    return found
+
+
+class Parts:
+    """After `target = deepcopy(network)`, the part is the new object, as it would be to `torch.save`."""
+
+    def __init__(self, parts: dict[str, Any]) -> None:
+        for name, part in parts.items():
+            require(
+                is_restorable(part),
+                f"run.start cannot restore {name}, a {type(part).__name__}, in place; "
+                "pass a tensor, an array, or an object with state_dict and load_state_dict",
+            )
+        self._parts = parts
+        self._holders: dict[str, tuple[FrameType, str]] = {}
+
+    def follow(self, frame: FrameType) -> None:
+        """From now on, a part is whatever its variable in that function holds."""
+        held = variables(frame)
+        for key, part in self.now().items():
+            if names := [name for name, value in held.items() if value is part]:
+                self._holders[key] = frame, key if key in names else names[0]
+
+    def now(self) -> dict[str, Any]:
+        known = set(map(id, self._parts.values()))
+        for key, (frame, name) in self._holders.items():
+            new = variables(frame).get(name)
+            only_wraps = isinstance(new, nn.Module) and self._parts[key] in new.children()  # as torch.compile's result
+            is_loop_variable = name != key and id(new) in known
+            if is_restorable(new) and not only_wraps and not is_loop_variable:
+                self._parts[key] = new
+        return self._parts
+
+    @property
+    def network(self) -> nn.Module:
+        return next(iter(self.now().values()))
+
+    def numbers(self) -> dict[str, float]:
+        """The plain numbers that the parts and their layers hold, which `state_dict` may or may not give."""
+        return {
+            f"{prefix}.{name}": float(value)
+            for key, part in self.now().items()
+            for prefix, holder in (part.named_modules(prefix=key) if isinstance(part, nn.Module) else [(key, part)])
+            for name, value in getattr(holder, "__dict__", {}).items()
+            if isinstance(value, int | float | np.number) and name != "training" and not name.startswith("_")
+        }
+
+    def oversights(self, frame: FrameType, envs: Any) -> Iterator[str]:
+        """Those of that function's variables that a resume or an evaluation would lack, in words."""
+        parts = self.now()
+        held = [parts, _state.live(parts), *(getattr(part, "__dict__", {}) for part in parts.values())]
+        leaves = [leaf for _, leaf in _state.leaves(held)]
+        known = {id(value) for holder in held for value in holder.values()} | set(map(id, leaves))
+        saved = {leaf.data_ptr() for _, leaf in _state.leaves(held[1]) if isinstance(leaf, Tensor)}
+
+        def is_lost(value: Any) -> bool:
+            if isinstance(value, nn.Module):
+                return any(x.data_ptr() not in saved for x in value.state_dict().values() if isinstance(x, Tensor))
+            if isinstance(value, Tensor):
+                return value.requires_grad and value.is_leaf and value.data_ptr() not in saved
+            has_state = hasattr(type(value), "state_dict") or isinstance(value, Ring) or _state.is_statistics(value)
+            return has_state and id(value) not in known
+
+        for name, value in variables(frame).items():
+            if is_lost(value):
+                yield f"`{name}` has state that a resume would lose; pass it to run.start"
+            if any(map(is_lost, statistics_in([value]).values())):
+                yield f"`{name}` has running statistics that a resume would lose; add its wrapper in make_envs"
+            if isinstance(value, gym.vector.VectorWrapper) and envs in (layers := _layers(value)):
+                for layer in layers[: layers.index(envs)]:
+                    if not isinstance(layer, REWARDS_ONLY):
+                        yield f"evaluation would play without {type(layer).__name__}; add it in make_envs"
+        for name, part in parts.items():
+            for group in part.param_groups if isinstance(part, torch.optim.Optimizer) else []:
+                if any(map(is_lost, group["params"])):
+                    yield f"`{name}` trains parameters that a resume would lose; pass their module to run.start"
 
 
 class Checkpoints:
@@ -25,54 +132,43 @@ class Checkpoints:
     Where marks are far apart, a copy of the state is kept at each, so that a stop need not wait for the next one.
     """
 
-    metrics: Metrics
-    refresh: Callable[[], None]  # brings `parts` up to date
+    metrics: _Metrics
 
-    def __init__(self, folder: RunFolder, parts: dict[str, Any], count: SimpleNamespace, device: torch.device) -> None:
+    def __init__(self, folder: RunFolder, parts: Parts, count: SimpleNamespace, device: torch.device) -> None:
         self.folder, self.parts, self.count, self.device = folder, parts, count, device
         self.store = checkpoint.Checkpoint(folder.path / _layout.CHECKPOINT)
         self.saved_step: int | None = None
-        self.evaluated_step = 0
-        self.history = History(folder, count.global_step)
+        # What evaluations change. It is replaced and never changed in place, so an earlier copy stays as it was.
+        self.results: dict[str, Any] = {"evaluated_step": 0, "history": {"evaluations": [], "best": None}}
         self.copy: dict[str, Any] | None = None
         self.laps = LONG_ITERATION + 1  # since the last mark
         self._marked_step = count.global_step
         self._saved_at = time.perf_counter()
         self._minutes = folder.args.checkpoint_minutes if distributed.rank() == 0 else 0
 
-        fresh = _state.live(parts)
-        _state.encode(fresh)  # refuses what could not be saved
-        self._can_copy = not _state.has_rings(fresh)  # a ring goes on changing, and is too large to copy
+        fresh, self._first_numbers = _state.live(parts.now()), parts.numbers()
+        _state.encode({"parts": fresh})  # refuses what could not be saved
+        # A ring goes on changing, and is too large to copy.
+        self._can_copy = not any(isinstance(leaf, Ring) for _, leaf in _state.leaves(fresh))
         self._may_diverge = [name for name, state in fresh.items() if not _state.has_nan(state)]
 
     def restore(self, state: dict[str, Any] | None) -> None:
         step, ranks = self.count.global_step, distributed.size()
         if state:
-            self.store.load(state, self.parts)
-            self.saved_step, self.evaluated_step = step, state["evaluated_step"]
-            self.history.state = state.get("history", self.history.state)
+            self.store.load(state, self.parts.now())
+            self.saved_step, self.results = step, {key: state.get(key, value) for key, value in self.results.items()}
+            restored = self.parts.numbers()
+            for name, value in state.get("numbers", {}).items():
+                if restored.get(name) != value:
+                    say(f"warning: `{name}` was {value:g}, and starts again; to keep it, add it to its state_dict.")
         if state and len(state["random"]) == ranks:
             seeding.set_states(state["random"][distributed.rank()], self.device)
         elif state or ranks > 1:  # the ranks began with the same weights, and must now draw apart
             seeding.seed_everything(seeding.derive(self.folder.args.seed, ranks, "rank", step)[distributed.rank()])
 
-    @property
-    def network(self) -> nn.Module:
-        self.refresh()
-        return next(iter(self.parts.values()))
-
-    def snapshot_if_due(self) -> None:
-        """Before the checkpoint of the same step, so that a resume never lacks one."""
-        if self.metrics.logs and self.history.is_due(self.count.global_step):
-            if not checkpoint.is_finite(list(self.network.parameters())):
-                raise self.diverged("the network is no longer finite")
-            self.metrics.logs.flush()  # which follows a folder that has moved
-            self.history.snapshot(self.network, self.count.global_step)
-
     def mark(self, keep_copy: bool) -> None:
         if self.count.global_step < self._marked_step:
             raise RunError("run.count.global_step went back; start the loop from its value, which a resume restores")
-        self.snapshot_if_due()
         self.copy = self.export() if keep_copy or (self._can_copy and self.laps > LONG_ITERATION) else None
         self.laps, self._marked_step = 0, self.count.global_step
         if self._minutes and time.perf_counter() - self._saved_at >= self._minutes * 60:
@@ -80,28 +176,24 @@ class Checkpoints:
 
     def export(self, exchange: bool = True) -> dict[str, Any]:
         """With `exchange`, every rank must call it. Without, the other ranks get new random streams on a resume."""
-        self.refresh()
-        randoms = [seeding.get_states(self.device)]
+        randoms, logs = [seeding.get_states(self.device)], self.metrics.logs
         if exchange or distributed.size() == 1:
             self.metrics.write_episodes()
             randoms = distributed.gather(randoms[0])
             self._require_one_agent()
         return {
-            "parts": checkpoint.export(self.parts),
+            "parts": checkpoint.export(self.parts.now()),
+            "numbers": dict(self.parts.numbers().items() - self._first_numbers.items()),
             "counters": dict(vars(self.count)),
             "random": randoms,
             "seconds": dict(self.metrics.seconds),
             "episodes": self.metrics.episodes,
-            **self.results(),
+            "log_sizes": logs.sizes() if logs else {},
+            **self.results,
         }
 
-    def results(self) -> dict[str, Any]:
-        """The part of a checkpoint that an evaluation changes."""
-        sizes = self.metrics.logs.sizes() if self.metrics.logs else {}
-        return {"evaluated_step": self.evaluated_step, "history": self.history.state, "log_sizes": sizes}
-
     def _require_one_agent(self) -> None:
-        for name, part in self.parts.items() if distributed.size() > 1 else ():
+        for name, part in self.parts.now().items() if distributed.size() > 1 else ():
             if isinstance(part, nn.Module) and (firsts := [p.detach().flatten()[:16] for p in part.parameters()]):
                 ours, *others = distributed.gather(torch.cat(firsts).float().cpu().numpy())
                 require(
@@ -112,25 +204,22 @@ class Checkpoints:
     def save(self, state: dict[str, Any], again: bool = False) -> None:
         step = state["counters"]["global_step"]
         if step != self.saved_step or again:
-            self.require_finite(state)
+            self._require_finite(state)
             if self.metrics.logs:
                 self.metrics.logs._secure()
+            self.store.folder = self.folder.path / _layout.CHECKPOINT  # which may have moved
             self.store.save(state)
             self.saved_step = step
-            self.folder._note_checkpoint()
+            self.folder._note(checkpoint=True)
         self._saved_at = time.perf_counter()
 
-    def require_finite(self, state: dict[str, Any]) -> None:
+    def _require_finite(self, state: dict[str, Any]) -> None:
         """Infinity is a value like any other in a tree or a mask, but not in what is learned."""
         for name in self._may_diverge:
-            part, saved = self.parts[name], state["parts"][name]
+            part, saved = self.parts.now()[name], state["parts"][name]
             if isinstance(part, nn.Module):
                 learned = [saved.get(key) for key, _ in part.named_parameters()]
             else:
                 learned = saved if isinstance(part, torch.optim.Optimizer | nn.Parameter) else []
             if _state.has_nan(saved) or not checkpoint.is_finite(learned):
-                raise self.diverged(f"{name} is no longer finite")
-
-    def diverged(self, symptom: str) -> RunError:
-        kept = "" if self.saved_step is None else f" The checkpoint from step {self.saved_step:,} is kept."
-        return RunError(f"training diverged by step {self.count.global_step:,}: {symptom}.{kept}")
+                raise Diverged(f"{name} is no longer finite")

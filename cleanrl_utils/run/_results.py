@@ -1,131 +1,230 @@
-"""A run's first and last weights, and its results: evaluations, `summary.json` and the upload, all on rank 0."""
+"""A run's models and evaluations, along its way and at its end; and the model that it starts from.
 
+The checkpoint holds the evaluations and the best model, so `evaluations.csv` and that snapshot are only its copies.
+"""
+
+import contextlib
+import dataclasses
+import math
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from cleanrl_utils import _script, config, distributed, video
-from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.evals import Evaluation
+from cleanrl_utils import config, distributed
+from cleanrl_utils.errors import Diverged, UsageError
+from cleanrl_utils.evals import Evaluation, _loop
+from cleanrl_utils.run._audit import Trial, explaining
 from cleanrl_utils.run._checkpoints import Checkpoints
-from cleanrl_utils.run._history import model_file
 from cleanrl_utils.run.tracking import Logs
-from cleanrl_utils.storage import _layout, _player, _weights, models
+from cleanrl_utils.storage import _layout, _sources, checkpoint, models
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import files
 from cleanrl_utils.system._console import say
 
-Evaluate = Callable[[str | None], Evaluation]  # takes the name to record a video under, or None
+_COLUMNS = "global_step,split,return,length"
 
 
-def log_evaluation(evaluation: Evaluation, checkpoints: Checkpoints, logs: Logs) -> None:
-    step = checkpoints.count.global_step
-    say(f"Evaluation at step {step:,}: {evaluation}")
-    scalars = {"eval/mean_return": evaluation.mean}
-    if evaluation.held_out:
-        scalars |= {"eval/train_levels_return": evaluation.mean, "eval/test_levels_return": evaluation.held_out.mean}
-    if step > checkpoints.evaluated_step:
-        logs.scalars(scalars, step)
-    checkpoints.evaluated_step = step
-    logs.flush()  # which follows a folder that has moved
-    checkpoints.history.add(evaluation, checkpoints.network, step)
+class Results:
+    """All of it happens on rank 0. `script` is None for those of release 5925741, which evaluate by themselves."""
+
+    logs: Logs
+
+    def __init__(self, checkpoints: Checkpoints, script: Any) -> None:
+        self.checkpoints, self.script = checkpoints, script
+        self.folder, self.count, self.args = checkpoints.folder, checkpoints.count, checkpoints.folder.args
+        self._snapshot_step = self.count.global_step
+        self._terms = {
+            name: value for name, value in config.plain_flags(self.args).items() if name in models._EVALUATION_FLAGS
+        }
+        if getattr(self.args, "save_every", 0) or self.args.eval_every:
+            files.require_writable(self.folder.path / _layout.SNAPSHOTS, "--run-dir")
+        if script and (self.args.save_model or self.args.eval_every):  # try now what would fail after hours
+            with explaining(script):
+                _loop.try_out(script, self.args, checkpoints.parts.network)
+        self._model()
+
+    def _model(self, snapshot: str = "") -> bytes:
+        """A snapshot's label names its run and itself, which tells it from a user's file."""
+        label: dict[str, Any] = {"algorithm": self.folder.algorithm, "flags": config._learning_flags_of(self.args)}
+        if snapshot:
+            label |= {
+                "run": self.folder._config["wandb_id"],
+                "snapshot": snapshot,
+                "flags": label["flags"] | self._terms,
+            }
+        network = self.checkpoints.parts.network
+        return models._serialized(network, **label, step=self.count.global_step, player=_player(self.folder))
+
+    def _is_ours(self, path: Path) -> bool:
+        """Whether the run wrote this snapshot, or this `evaluations.csv`, and no one has changed it."""
+        if path.name == _layout.EVALUATIONS:
+            rows = rb"(?:,level)?\n(?:\d+,(?:train|test),[-+.\w]+,\d+(?:,\d*)?\n)*+"
+            return bool(re.fullmatch(_COLUMNS.encode() + rows, path.read_bytes()))
+        with contextlib.suppress(UsageError):
+            label = models.read(path).label
+            return (label.get("run"), label.get("snapshot")) == (self.folder._config["wandb_id"], path.stem)
+        return False
+
+    def _try_writing(self, contents: dict[str, bytes | None]) -> None:
+        self.logs.flush()  # which follows a folder that has moved
+        try:
+            self.folder._store(contents, self._is_ours)
+        except OSError as error:
+            say(f"warning: cannot write {' or '.join(contents)} ({error.strerror}); training goes on.")
+
+    def _copies(self) -> dict[str, bytes | None]:
+        history = self.checkpoints.results["history"]
+        return {
+            _layout.EVALUATIONS: _table(history["evaluations"]) if history["evaluations"] else None,
+            _layout.BEST: history["best"] and history["best"]["model"].numpy().tobytes(),
+        }
+
+    def rewind(self) -> None:
+        """Take the files back to the checkpoint. Later ones came from weights that the run no longer has."""
+        later = [step for step in _layout.snapshot_steps(self.folder.path) if step > self.count.global_step]
+        self.folder._store(self._copies() | dict.fromkeys(map(_layout.snapshot_name, later)), self._is_ours)
+
+    def snapshot_if_due(self) -> None:
+        """Before the checkpoint of the same step, so that a resume never lacks one."""
+        step, every = self.count.global_step, getattr(self.args, "save_every", 0)
+        if every and step // every > self._snapshot_step // every:
+            if not checkpoint.is_finite(list(self.checkpoints.parts.network.parameters())):
+                raise Diverged("the network is no longer finite")
+            self._snapshot_step = step
+            self._try_writing({_layout.snapshot_name(step): self._model(str(step))})
+
+    def evaluate(self, own_way: Callable[[str | None], Evaluation] | None, video_name: str | None) -> Evaluation:
+        step, before = self.count.global_step, self.checkpoints.results
+        if own_way:
+            evaluation = own_way(video_name)
+        else:
+            evaluation = _loop.evaluate(self.script, self.args, self.checkpoints.parts.network, video_name)
+        say(f"Evaluation at step {step:,}: {evaluation}")
+        scalars = {"eval/mean_return": evaluation.mean}
+        if evaluation.held_out:
+            scalars |= {
+                "eval/train_levels_return": evaluation.mean,
+                "eval/test_levels_return": evaluation.held_out.mean,
+            }
+        if step > before["evaluated_step"]:
+            self.logs.scalars(scalars, step)
+
+        splits = [split for split in before["history"]["evaluations"] if split["step"] < step]
+        for name, played in {"train": evaluation, "test": evaluation.held_out}.items():
+            if played:
+                episodes = {"returns": [*map(float, played.returns)], "lengths": [*map(int, played.lengths)]}
+                splits.append({"step": step, "split": name, **episodes, "levels": played.levels})
+        history = {"evaluations": splits, "best": self._best(before["history"]["best"], evaluation.mean)}
+        self.checkpoints.results = {"evaluated_step": step, "history": history}
+        self._try_writing(self._copies())
+        return evaluation
+
+    def _best(self, best: Any, score: float) -> Any:
+        """Held-out levels have no say in it, or they would no longer be held out."""
+        step, to_beat = self.count.global_step, best["score"] if best else -math.inf
+        if best and best["terms"] != self._terms:  # the scores do not compare
+            to_beat, name = -math.inf, f"{_layout.EARLIER}/best-until-step-{step}{_layout.SUFFIX}"
+            say(f"The evaluation's flags have changed, so the best model is chosen anew. The former one is {name}.")
+            self._try_writing({name: best["model"].numpy().tobytes()})
+        if (best or self.args.eval_every) and score >= to_beat:
+            model = torch.frombuffer(bytearray(self._model("best")), dtype=torch.uint8)
+            return {"step": step, "score": score, "terms": self._terms, "model": model}
+        return best
+
+    def conclude(
+        self, state: dict[str, Any], own_way: Callable[[str | None], Evaluation] | None
+    ) -> dict[str, Any] | None:
+        """Save the final model and evaluate it. `state` is the last checkpoint."""
+        folder, evaluation, replay = self.folder, None, None
+        if self.args.save_model or folder._models():  # an extended run must not keep an outdated model
+            name = _layout.model_name(self.args.exp_name)
+            folder._publish({name: self._model()})
+            folder._publish(dict.fromkeys(set(folder._models()) - {name}))
+            say(f"Model: {folder.path / name}")
+        if self.args.save_model or self.args.eval_every:
+            video_name = f"{folder.name}-eval" if self.args.capture_video else None
+            evaluation = self.evaluate(own_way, video_name)
+            # So that an extended run keeps this evaluation.
+            self.checkpoints.save(state | self.checkpoints.results | {"log_sizes": self.logs.sizes()}, again=True)
+            for episode, score in enumerate(evaluation.returns):
+                self.logs.scalars({"eval/episodic_return": score}, episode)
+            replay = _layout.newest_video(_layout.VIDEOS / video_name) if video_name else None
+        folder._store(self._copies(), self._is_ours)
+        folder._publish({_layout.REPLAY: replay.read_bytes() if replay else None})
+        if best := self.checkpoints.results["history"]["best"]:
+            say(f"Best model: from step {best['step']:,}, with a mean return of {best['score']:.2f}")
+        return evaluation.as_dict() if evaluation else None
 
 
-def conclude(state: dict[str, Any], checkpoints: Checkpoints, logs: Logs, evaluate: Evaluate) -> None:
-    folder, args = checkpoints.folder, checkpoints.folder.args
-    checkpoints.snapshot_if_due()
-    checkpoints.save(state)
-    if args.save_model or folder._models():  # an extended run must not keep an outdated model
-        path = models.path_in(folder.path, args.exp_name)
-        _publish(
-            folder,
-            {path.name: model_file(folder, checkpoints.network, step=checkpoints.count.global_step)},
-            folder._models(),
-        )
-        say(f"Model: {path}")
-
-    evaluation, video_name = None, f"{folder.name}-eval" if args.capture_video else None
-    if args.save_model or args.eval_every:
-        evaluation = evaluate(video_name)
-        log_evaluation(evaluation, checkpoints, logs)
-        checkpoints.save(state | checkpoints.results(), again=True)  # so that an extended run keeps this evaluation
-        for episode, score in enumerate(evaluation.returns):
-            logs.scalars({"eval/episodic_return": score}, episode)
-    logs.flush()
-    folder._mirror(checkpoints.history.files())
-    if best := checkpoints.history.state["best"]:
-        say(f"Best model: from step {best['step']:,}, with a mean return of {best['score']:.2f}")
-    recorded = video.newest(video.folder_of(video_name)) if evaluation and video_name else None
-    _publish(folder, {_layout.REPLAY: recorded.read_bytes()} if recorded else {}, [_layout.REPLAY])
-
-    seconds = checkpoints.metrics.seconds
-    totals = {"wall_time": seconds.total(), "seconds": dict(seconds), "evaluation": evaluation and evaluation.as_dict()}
-    totals["logged_episodes"] = checkpoints.metrics.episodes
-    files.write_json(folder.path / _layout.SUMMARY, config.plain_flags(checkpoints.count) | totals)
-    say(f"Finished {checkpoints.count.global_step:,} steps in {seconds.total():,.0f} s.")
-    if args.upload_model:
-        from cleanrl_utils import huggingface
-
-        say(f"Uploaded: {huggingface.upload_run(folder.path)}")
+def _table(evaluations: list[dict[str, Any]]) -> bytes:
+    has_levels = any(split["levels"] for split in evaluations)
+    lines = [f"{_COLUMNS},level" if has_levels else _COLUMNS]
+    for split in evaluations:
+        levels = split["levels"] or [""] * len(split["returns"])
+        for score, length, level in zip(split["returns"], split["lengths"], levels, strict=True):
+            line = f"{split['step']},{split['split']},{round(score, 6)},{length}"
+            lines.append(f"{line},{level}" if has_levels else line)
+    return "\n".join([*lines, ""]).encode()
 
 
-def _publish(folder: RunFolder, outputs: dict[str, bytes], outdated: list[str]) -> None:
-    folder._publish(outputs, outdated)
-    while folder.notes:
-        say(folder.notes.pop(0))
+def _player(folder: RunFolder) -> str | None:
+    return _sources.player(folder._sources.get(folder.script.name, b""))
 
 
-@contextmanager
+@contextlib.contextmanager
 def _suggesting_transfer(args: Any) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        is_possible = hasattr(args, "transfer") and "not finite" not in str(error)
-        raise UsageError(f"{error}" + ".\n--transfer loads the tensors that fit." * is_possible) from None
+        if hasattr(args, "transfer") and "not finite" not in str(error):
+            raise UsageError(f"{error}.\n--transfer loads the tensors that fit.") from None
+        raise
 
 
-def load_model(network: nn.Module, folder: RunFolder, make_network: Any) -> str:
-    """Apply `--load-model`, and say what it did. Rank 0 reads for all, since a run folder may still be training."""
+def first_model(folder: RunFolder) -> models.Model:
+    """That of `--load-model`. Rank 0 reads for all, since a run folder may still be training."""
     args = folder.args
-    model, which = distributed.on_main(lambda: _weights.read(args.load_model))
-    origin = f"Starting from {which or 'the model'} in {args.load_model}."
+    model = distributed.on_main(lambda: models.read(args.load_model))
+    if not getattr(args, "transfer", False):
+        with _suggesting_transfer(args):
+            models.require_made_for(model, folder.algorithm, args.env_id)
+    return model
+
+
+def load_model(network: nn.Module, model: models.Model, folder: RunFolder, script: Any, envs: Any) -> list[str]:
+    """Apply `--load-model`, and say what it did."""
+    args = folder.args
+    notes = [f"Starting from {models._which(model)} in {args.load_model}."]
     if getattr(args, "transfer", False):
-        return f"{origin}\n{models._transfer_into(network, model)}"
+        return [*notes, models._transfer_into(network, model)]
     with _suggesting_transfer(args):
         models.load_into(network, model)
-        # Tensors of the same shapes can still be another network's.
-        used = getattr(getattr(make_network, "__code__", None), "co_names", ())
-        flags = config.learning_flags(config.plain_flags(args), ["seed", "env_id", *_script.free_flags(args)])
-        others = {
-            name: model.flags[name]
-            for name in used
-            if name in flags.keys() & model.flags and model.flags[name] != flags[name]
-        }
-        require(not others, f"{model.path} is from another network, made with {config.command_line([], others)}")
-    theirs = None if model.path.name == _layout.STATE else models._label(model.path).get("player")
-    ours = _player.digest(folder._sources.get(folder.script.name, b""))
-    if theirs and ours and not _player.agree(theirs, ours):
-        origin += (
-            "\nwarning: that model was trained with other code for its network, policy or games than this script's."
+        if script and envs and (others := _flags_that_matter(script, args, model, envs)):
+            raise UsageError(f"{model.path} is from another network, made with {config.command_line([], others)}")
+    players = {model.label.get("player"), _player(folder)}
+    if len(players - {None}) > 1 and not all(map(models._is_stock, players)):
+        notes.append(
+            "warning: that model was trained with other code for its network, policy or games than this script's."
         )
-    return origin
+    return notes
 
 
-def require_possible(folder: RunFolder) -> None:
-    """Refuse now what would fail after hours of training."""
-    args = folder.args
-    require(args.load_model or not getattr(args, "transfer", False), "--transfer needs --load-model")
-    require(args.load_model != "", "--load-model cannot be empty; name a file or a run folder, or leave the flag out")
-    if args.load_model and not folder.state:
-        model, _ = _weights.read(args.load_model)
-        if not getattr(args, "transfer", False):
-            with _suggesting_transfer(args):
-                models.require_made_for(model, folder.algorithm, args.env_id)
-    if getattr(args, "save_every", 0) or args.eval_every:
-        files.require_writable(folder.path / _layout.SNAPSHOTS, "--run-dir")
-    if args.upload_model:
-        from cleanrl_utils import huggingface
+def _flags_that_matter(script: Any, args: Any, model: models.Model, envs: Any) -> dict[str, Any]:
+    """Those of the model's flags under which its weights compute something else, though every shape may fit."""
 
-        huggingface.check_access(args.hf_entity)
+    def outputs(**flags: Any) -> Any:
+        with torch.random.fork_rng(devices=[]), contextlib.suppress(UsageError):
+            torch.manual_seed(0)
+            network = script.make_network(dataclasses.replace(args, **config._typed_flags(type(args), flags)), envs)
+            models.load_into(network, model)
+            return Trial(script, args, network, envs).outputs(2)
+
+    ours, own_outputs = config._learning_flags_of(args), outputs()
+    differing = {
+        name: value for name, value in model.flags.items() if ours.get(name, value) != value and name != "seed"
+    }
+    return {name: value for name, value in differing.items() if outputs(**{name: value}) != own_outputs}

@@ -1,16 +1,20 @@
-"""A script's own code: the file, and the modules beside it that it imports."""
+"""A script's own code: the file and the modules beside it that it imports, and digests that tell versions apart."""
 
 import ast
 import contextlib
+import functools
+import hashlib
 import importlib
+import re
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.storage import trust
+from cleanrl_utils.system import files
 
 Sources = dict[str, bytes]  # by path from the script's folder, the script first
 
@@ -28,33 +32,92 @@ def collect(script: Path) -> Sources:
     return sources
 
 
-def _imports(source: bytes, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+@functools.lru_cache(64)  # most runs of a study hold the same files
+def _parsed(source: bytes) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):  # running the file will say so
+        return ast.Module([ast.Constant(source)], [])  # type: ignore[list-item]
+
+
+@functools.lru_cache(64)
+def _imports(source: bytes, package: tuple[str, ...]) -> list[tuple[str, ...]]:
     """Each name that may be a module, and each of its parents."""
-    with contextlib.suppress(SyntaxError, ValueError):  # running the file will say so
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                base: tuple[str, ...] = ()
-                if isinstance(node, ast.ImportFrom):
-                    base = package[: len(package) + 1 - node.level] if node.level else ()
-                    base += tuple(node.module.split(".")) if node.module else ()
-                for alias in node.names:
-                    name = (*base, *alias.name.split("."))
-                    yield from (name[:end] for end in range(1, len(name) + 1))
+    names = []
+    for node in ast.walk(_parsed(source)):
+        if isinstance(node, ast.Import):
+            names += [tuple(alias.name.split(".")) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            names += [(*base, *(node.module.split(".") if node.module else ()), alias.name) for alias in node.names]
+    return [name[:end] for name in names for end in range(1, len(name) + 1)]
 
 
-def _signed(sources: Sources) -> list[bytes]:
-    """A module is trusted under its own name only, so that it cannot stand in for a library."""
-    (_, script), *modules = sources.items()
-    return [script, *(name.encode() + b"\0" + source for name, source in modules)]
+def write(sources: Sources, folder: Path) -> None:
+    for name, source in sources.items():
+        files._write(folder / name, source)
 
 
-def remember(sources: Sources) -> None:
-    for source in _signed(sources):
-        trust.remember(source)
+def signed(sources: Sources) -> list[bytes]:
+    """What `trust` is given. A module counts under its own name only, so that it cannot stand in for a library."""
+    return [name.encode() + b"\0" + source if i else source for i, (name, source) in enumerate(sources.items())]
 
 
-def are_known(sources: Sources) -> bool:
-    return all(map(trust.is_known, _signed(sources)))
+def earlier_versions(path: Path) -> list[tuple[int, Path]]:
+    """Those that a run keeps of a file that was edited, each after the step until which it trained."""
+    pattern = re.escape(path.stem) + r"\.before-step-(\d+)(-\d+)?\.py"
+    matches = {other: re.fullmatch(pattern, other.name) for other in path.parent.iterdir()}
+    return sorted((int(match[1]), other) for other, match in matches.items() if match)
+
+
+@functools.lru_cache(64)
+def digest(*sources: bytes) -> str:
+    """The same for two versions that differ only in comments, docstrings or layout."""
+    return _sha("\0".join(_spelled(_parsed(source)) for source in sources))[:8]
+
+
+@functools.lru_cache(64)
+def player(script: bytes) -> str | None:
+    """A digest of the code that plays a model: the contract's functions, and all that they name in the script.
+
+    None for a script that predates the contract.
+    """
+    definitions: dict[str, list[ast.AST]] = defaultdict(list)
+    for node in _parsed(script).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            definitions[node.name].append(node)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                origin = f"{getattr(node, 'module', '')} {alias.name}"
+                definitions[alias.asname or alias.name.partition(".")[0]].append(ast.Constant(origin))
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            for name in _names(*(node.targets if isinstance(node, ast.Assign) else [node.target])):
+                definitions[name].append(node)
+    if "make_network" not in definitions:
+        return None
+    reached = {"make_envs", "make_network", "make_policy"}
+    while more := _names(*(node for name in reached for node in definitions[name])) - reached - {"Args"}:
+        reached |= more
+    code = "".join(_spelled(node) for name in sorted(reached) for node in definitions[name])
+    return _sha(code)[:16]
+
+
+def _names(*nodes: ast.AST) -> set[str]:
+    return {part.id for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name)}
+
+
+def _spelled(node: object) -> str:
+    """As `ast.dump`, but without docstrings, or the empty fields that differ between versions of Python."""
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return ""
+    if isinstance(node, ast.AST):
+        fields = (f"{name}={_spelled(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
+        return f"{type(node).__name__}({' '.join(fields)})"
+    return "".join(map(_spelled, node)) if isinstance(node, list) else ascii(node)
+
+
+def _sha(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 @contextlib.contextmanager
@@ -66,9 +129,7 @@ def imported(script: Path, sources: Sources) -> Iterator[ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in local}
 
     with tempfile.TemporaryDirectory() as folder:
-        for name, source in list(sources.items())[1:]:
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_bytes(source)
+        write(dict(list(sources.items())[1:]), Path(folder))
         namesakes = take_local_modules()
         sys.path.insert(0, folder)
         importlib.invalidate_caches()

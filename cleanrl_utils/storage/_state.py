@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import io
 import math
+import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from cleanrl_utils.ring import Ring
 
 TAG = "onefile_rl_type"
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
+MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 Place = tuple[Any, ...]  # the keys that lead to a value
 
@@ -69,10 +71,6 @@ def live(part: Any) -> Any:
     return mapped(lambda _, leaf: live(leaf) if hasattr(leaf, "state_dict") else leaf, part)
 
 
-def has_rings(state: Any) -> bool:
-    return any(isinstance(leaf, Ring) for _, leaf in leaves(state))
-
-
 def has_nan(state: Any) -> bool:
     def is_nan(leaf: Any) -> bool:
         if isinstance(leaf, np.ndarray | np.generic):
@@ -80,6 +78,20 @@ def has_nan(state: Any) -> bool:
         return bool(leaf.isnan().any()) if isinstance(leaf, Tensor) else isinstance(leaf, float) and math.isnan(leaf)
 
     return any(is_nan(leaf) for _, leaf in leaves(state))
+
+
+def dump(value: Any) -> bytes:
+    torch.save(value, content := io.BytesIO())
+    return content.getvalue()
+
+
+def load(content: bytes) -> Any:
+    """No pickled code runs."""
+    file = io.BytesIO(content)
+    if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch.load does not verify checksums
+        raise ValueError("wrong checksum")
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def encode(value: Any, place: Place = ()) -> Any:
@@ -99,17 +111,23 @@ def encode(value: Any, place: Place = ()) -> Any:
     if type(value) is set:
         return {TAG: "set", "items": encode(list(value), place)}
 
-    items = {key: encode(item, (*place, key)) for key, item in (children(value) or {}).items()}
-    if isinstance(value, dict) and not all(type(key) in PLAIN for key in items):
-        keys = {TAG: "keys", "keys": encode(list(items), place), "items": list(items.values())}
-    else:
-        keys = {}
-    if type(value) in (dict, collections.OrderedDict, collections.Counter) and keys:
-        return keys | {"class": type(value).__name__}
-    if type(value) in (list, tuple, dict, collections.OrderedDict, collections.Counter):
-        return with_children(value, items)
     if type(value) is collections.defaultdict and value.default_factory in FACTORIES.values():
-        return {TAG: "defaultdict", "factory": getattr(value.default_factory, "__name__", ""), "items": keys or items}
+        return {
+            TAG: "defaultdict",
+            "factory": getattr(value.default_factory, "__name__", ""),
+            "items": encode(dict(value), place),
+        }
+
+    items = {key: encode(item, (*place, key)) for key, item in (children(value) or {}).items()}
+    if type(value) in MAPPINGS.values() and not all(type(key) in PLAIN for key in items):
+        return {
+            TAG: "keys",
+            "class": type(value).__name__,
+            "keys": encode(list(items), place),
+            "items": list(items.values()),
+        }
+    if type(value) in (list, tuple, *MAPPINGS.values()):
+        return with_children(value, items)
     if isinstance(value, collections.deque):
         return {TAG: "deque", "maxlen": value.maxlen, "items": list(items.values())}
     if is_statistics(value):
@@ -118,7 +136,7 @@ def encode(value: Any, place: Place = ()) -> Any:
         fields = dict(zip(getattr(value, "_fields", items), items.values(), strict=True))
         return {TAG: "dataclass" if _is_record(value) else "namedtuple", "class": type(value).__name__, "items": fields}
     raise UsageError(
-        f"a checkpoint cannot hold {'.'.join(map(str, place))}, a {type(value).__name__}; "
+        f"a checkpoint cannot hold {'.'.join(map(str, place[1:]))}, a {type(value).__name__}; "
         "have `state_dict` give tensors, arrays, numbers and text, in dicts and lists"
     )
 
@@ -141,10 +159,7 @@ def decode(value: Any) -> Any:
         case "set":
             return set(value["items"])
         case "keys":
-            kind = {"OrderedDict": collections.OrderedDict, "Counter": collections.Counter}.get(
-                value.get("class"), dict
-            )
-            return kind(dict(zip(value["keys"], value["items"], strict=True)))
+            return MAPPINGS[value.get("class", "dict")](dict(zip(value["keys"], value["items"], strict=True)))
         case "defaultdict":
             return collections.defaultdict(FACTORIES[value["factory"]], value["items"])
         case "deque":

@@ -5,11 +5,9 @@ chunks, replaces `state.pt` in one rename, and only then deletes chunks that are
 """
 
 import copy
-import io
 import re
 import secrets
 import weakref
-import zipfile
 import zlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +18,10 @@ import numpy as np
 import torch
 import zstandard
 
-from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.errors import UsageError
 from cleanrl_utils.ring import FrameRing, Ring
 from cleanrl_utils.storage import _state
-from cleanrl_utils.storage._layout import STATE
+from cleanrl_utils.storage._layout import STATE, require_readable
 from cleanrl_utils.system import files, machine
 
 FORMAT_VERSION = 2
@@ -90,18 +88,11 @@ def read_state(folder: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     try:
-        content = io.BytesIO(path.read_bytes())
-        if zipfile.ZipFile(content).testzip():  # torch.load does not verify checksums
-            raise ValueError("wrong checksum")
-        content.seek(0)
-        state = torch.load(content, map_location="cpu", weights_only=True)
+        state = _state.load(path.read_bytes())
         version = int(state["format_version"])
     except Exception as error:
         raise _damaged(path, error) from None
-    require(
-        version <= FORMAT_VERSION,
-        f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}; upgrade onefile-rl",
-    )
+    require_readable(path, version, FORMAT_VERSION)
     return state
 
 
@@ -122,20 +113,17 @@ class Checkpoint:
 
     def save(self, state: dict[str, Any]) -> None:
         """Write `state`, whose "parts" come from `export`."""
-        encoded, rings = _state.encode(state | {"parts": None}), _rings(state["parts"])
-        encoded |= {"format_version": FORMAT_VERSION, "parts": _state.encode(state["parts"]), "rings": {}}
+        encoded, rings = _state.encode(state) | {"format_version": FORMAT_VERSION, "rings": {}}, _rings(state["parts"])
         self.folder.mkdir(exist_ok=True)
         try:
             for name, ring in rings.items():
                 chunks = self._save_ring(name, ring)
                 encoded["rings"][name] = {"count": ring.count, "dtype": str(ring.dtype), "chunks": chunks}
-            content = io.BytesIO()
-            torch.save(encoded, content)
-            content.seek(0)
-            torch.load(content, map_location="cpu", weights_only=True)  # fail now, not on the day of the resume
+            content = _state.dump(encoded)
+            _state.load(content)  # fail now, not on the day of the resume
             files.sync_folder(self.folder)
             with files.replacing(self.folder / STATE) as file:
-                file.write(content.getbuffer())
+                file.write(content)
         except OSError:
             self._delete_unnamed_chunks(rings)
             raise
@@ -186,7 +174,7 @@ class Checkpoint:
         """
         stored = {chunk[1]: chunk for chunk in self._chunks.get(name, [])}
         is_frames = isinstance(ring, FrameRing)
-        is_intact = isinstance(ring, FrameRing) and _history(ring) == self._edits.get(name)
+        is_intact = is_frames and _history(ring) == self._edits.get(name)
 
         def save(boundary: int) -> _Chunk:
             start, stop = max(boundary, ring.oldest), min(boundary + CHUNK_ITEMS, ring.count)
@@ -199,8 +187,7 @@ class Checkpoint:
                     file.write(zstandard.ZstdCompressor(level=1, write_checksum=True).compress(content))
             return chunk
 
-        with ThreadPoolExecutor(min(MAX_THREADS, machine.cores())) as threads:
-            return list(threads.map(save, range(ring.oldest - ring.oldest % CHUNK_ITEMS, ring.count, CHUNK_ITEMS)))
+        return _in_threads(save, range(ring.oldest - ring.oldest % CHUNK_ITEMS, ring.count, CHUNK_ITEMS))
 
     def _load_ring(self, name: str, ring: Ring, saved: dict[str, Any]) -> None:
         if saved["dtype"] != str(ring.dtype):
@@ -219,8 +206,7 @@ class Checkpoint:
             first = max(chunk[0], ring.oldest)
             ring.write(first, items[first - chunk[0] :])
 
-        with ThreadPoolExecutor(min(MAX_THREADS, machine.cores())) as threads:
-            list(threads.map(read, _chunks(saved)))
+        _in_threads(read, _chunks(saved))
 
     def _delete_unnamed_chunks(self, rings: dict[str, Ring]) -> None:
         named = {self._path(name, chunk) for name, chunks in self._chunks.items() for chunk in chunks}
@@ -230,7 +216,12 @@ class Checkpoint:
                 path.unlink()
 
 
-def _history(ring: FrameRing) -> object:
+def _in_threads(function: Any, items: Any) -> list[Any]:
+    with ThreadPoolExecutor(min(MAX_THREADS, machine.cores())) as threads:
+        return list(threads.map(function, items))
+
+
+def _history(ring: Any) -> object:
     """The same for as long as this very ring has only been appended to."""
     return weakref.ref(ring), ring.edits, ring.count - ring._appended
 

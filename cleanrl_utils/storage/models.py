@@ -1,12 +1,9 @@
-"""Model files: a bare state dict of CPU tensors, read without running pickled code."""
+"""Model files: a bare state dict of CPU tensors, read without running pickled code; and a run folder's model."""
 
-import contextlib
-import io
 import json
 import os
 import pickle
 import re
-import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,19 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from cleanrl_utils import SCRIPTS as SCRIPTS
+from cleanrl_utils import _released
 from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.storage import _layout, _sources, _state, checkpoint
+from cleanrl_utils.storage._layout import SUFFIX as SUFFIX
 from cleanrl_utils.system import files
 
-SUFFIX = ".cleanrl_model"
-# Those installed, which play a model that comes without its own.
-SCRIPTS = {
-    "dqn": "dqn_atari",
-    "pqn": "pqn_atari",
-    "rainbow": "rainbow_atari",
-    "ppo": "ppo_procgen",
-    "ppo_lstm": "ppo_procgen_lstm",
-}
+_EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon")  # a resume may change them, so a snapshot carries its own
 
 
 class Model(NamedTuple):
@@ -35,80 +28,122 @@ class Model(NamedTuple):
     algorithm: str | None  # None when neither the file's label nor its keys say
     flags: dict[str, Any]  # those it was trained with, as far as they are known
 
+    @property
+    def label(self) -> dict[str, Any]:
+        """What the file says of itself. It is in the state dict's `_metadata`, which `load_state_dict` passes over."""
+        return json.loads(getattr(self.weights, "_metadata", {}).get("", {}).get("onefile_rl", "{}"))
+
+    def _from_run(self, config: dict[str, Any]) -> "Model":
+        return self._replace(algorithm=config["algorithm"], flags=config["args"] | self.flags)
+
 
 def path_in(folder: Path, exp_name: str) -> Path:
-    return folder / (files.safe_name(exp_name) + SUFFIX)
+    return folder / _layout.model_name(exp_name)
 
 
 def save(path: Path, network: nn.Module, algorithm: str, flags: dict[str, Any]) -> None:
-    with files.replacing(path) as file:
-        file.write(_serialized(network, algorithm, flags))
+    files._write(path, _serialized(network, algorithm=algorithm, flags=flags))
 
 
-def _serialized(network: nn.Module, algorithm: str, flags: dict[str, Any], **more: Any) -> bytes:
-    """The label goes in the state dict's own `_metadata`, which `load_state_dict` passes over."""
-    state: Any = network.state_dict()
-    weights: Any = OrderedDict()
-    for name, tensor in state.items():
-        require(
-            isinstance(tensor, torch.Tensor), f"a model holds tensors only, and {name} is not one; make it a buffer"
-        )
-        weights[_plain(name)] = tensor.cpu().contiguous()
-    weights._metadata = getattr(state, "_metadata", {})
-    label = {"algorithm": algorithm, "flags": flags, **more}
+def _serialized(network: nn.Module, **label: Any) -> bytes:
+    weights = _plain(network.state_dict())
+    for name, tensor in weights.items():
+        require(torch.is_tensor(tensor), f"a model holds tensors only, and {name} is not one; make it a buffer")
+        weights[name] = tensor.cpu().contiguous()
     weights._metadata.setdefault("", {})["onefile_rl"] = json.dumps(label)
-    content = io.BytesIO()
-    torch.save(weights, content)
-    return content.getvalue()
+    return _state.dump(weights)
 
 
-def _plain(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # which `torch.compile(module)` adds
-
-
-def _labelled(path: Path) -> tuple[Any, dict[str, Any]]:
-    with path.open("rb") as file:
-        weights = torch.load(file, map_location="cpu", weights_only=True)
-    return weights, json.loads(getattr(weights, "_metadata", {}).get("", {}).get("onefile_rl", "{}"))
-
-
-def _label(path: Path) -> dict[str, Any]:
-    return _labelled(read(path).path)[1]
+def _plain(state: Any) -> Any:
+    """Without the prefix that `torch.compile(module)` adds."""
+    weights: Any = OrderedDict((name.replace("_orig_mod.", ""), tensor) for name, tensor in state.items())
+    weights._metadata = getattr(state, "_metadata", {})
+    return weights
 
 
 def read(path: str | Path) -> Model:
+    """A model file, or a run folder's model."""
     path = Path(os.path.expanduser(path))
+    if path.is_dir():
+        return _of_run(path)
     require(path.is_file(), f"there is no model file at {path}")
+    content = b""
     try:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if archive.testzip():
-                    raise ValueError("wrong checksum")
-        weights, label = _labelled(path)
-        algorithm, flags = label.get("algorithm"), dict(label.get("flags", {}))
+        model = Model(path, _state.load(content := path.read_bytes()), None, {})
+        algorithm, flags = model.label.get("algorithm"), dict(model.label.get("flags", {}))
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UsageError(f"{path} holds pickled objects, which could run code; save a state dict") from None
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            is_flax = re.match(rb"(?s)[\x81-\x8f]\xa6params", file.read(8))  # a msgpack map
-            require(not is_flax, f"{path} holds JAX (Flax) weights, which are not supported; use a PyTorch model")
+        is_flax = re.match(rb"(?s)[\x81-\x8f]\xa6params", content)  # a msgpack map
+        require(not is_flax, f"{path} holds JAX (Flax) weights, which are not supported; use a PyTorch model")
         raise UsageError(f"{path} is cut short, damaged or not a model file; copy or download it again") from None
-    tensors_only = isinstance(weights, dict) and all(
-        isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in weights.items()
+    entries = model.weights.items() if isinstance(model.weights, dict) else ()
+    require(
+        entries and all(isinstance(name, str) and torch.is_tensor(tensor) for name, tensor in entries),
+        f"{path} holds something other than a state dict of tensors",
     )
-    require(tensors_only and weights, f"{path} holds something other than a state dict of tensors")
-    require(not any(tensor.isnan().any() for tensor in weights.values()), f"{path} holds weights that are not finite")
-    weights = {_plain(name): tensor for name, tensor in weights.items()}
-    guessed_algorithm, guessed_flags = _guess(weights)
-    return Model(path, weights, algorithm if isinstance(algorithm, str) else guessed_algorithm, flags or guessed_flags)
+    weights = _plain(model.weights)
+    require(not _state.has_nan(weights), f"{path} holds weights that are not finite")
+    return (
+        Model(path, weights, algorithm, flags)
+        if isinstance(algorithm, str)
+        else Model(path, weights, *_cleanrl_s(weights))
+    )
 
 
-def _guess(weights: dict[str, torch.Tensor]) -> tuple[str | None, dict[str, Any]]:
-    """What the shapes tell about a file with no label, such as CleanRL's."""
+def _cleanrl_s(weights: dict[str, torch.Tensor]) -> tuple[str | None, dict[str, Any]]:
+    """The algorithm and flags of a file with no label, if it has the keys of one of CleanRL's networks."""
     if "network.0.conv.weight" in weights and "network.5.weight" in weights and "lstm.bias" not in weights:
         scale = len(weights["network.0.conv.weight"]) // 16
         return "ppo", {"model_scale": scale, "pool_head": weights["network.5.weight"].shape[-1] == 32 * scale}
     return "dqn" if "network.9.weight" in weights else "pqn" if "network.13.weight" in weights else None, {}
+
+
+def _of_run(folder: Path, snapshot: str | None = None) -> Model:
+    """The `snapshot`; else the final model, or the checkpoint of a run that is unfinished or saved none."""
+    config = _layout.read_config(folder)
+    path = path_in(folder, config["args"]["exp_name"]) if snapshot is None else _snapshot(folder, snapshot)
+    is_ours = "written" not in config or path.name in config["written"]["outputs"]
+    is_current = snapshot or (is_ours and path.exists() and (folder / _layout.SUMMARY).exists())
+    if not is_current and (state := checkpoint.read_state(folder / _layout.CHECKPOINT)):
+        weights = _plain(_state.decode(next(iter(state["parts"].values()))))
+        weights._metadata = {"": {"onefile_rl": json.dumps({"step": state["counters"]["global_step"]})}}
+        return Model(folder / _layout.CHECKPOINT / _layout.STATE, weights, None, {})._from_run(config)
+    require(path.exists(), f"{folder} has no model and no checkpoint yet")
+    return read(path)._from_run(config)
+
+
+def _snapshot(folder: Path, wanted: str) -> Path:
+    if wanted.lower() == "best":
+        path = folder / _layout.BEST
+        require(path.is_file(), f"{folder} has no best model; a run keeps one when it trains with --eval-every")
+        return path
+    try:
+        step = float(wanted.replace(",", ""))
+    except ValueError:
+        raise UsageError(f"--snapshot takes a step or best, not {wanted!r}") from None
+    steps = _layout.snapshot_steps(folder)
+    require(steps, f"{folder} has no snapshots by step; a run keeps them when it trains with --save-every")
+    nearest = str(sorted(sorted(steps, key=lambda other: abs(other - step))[:5]))[1:-1]
+    require(step in steps, f"{folder} has no snapshot from step {wanted}; the nearest are {nearest}")
+    return folder / _layout.snapshot_name(int(step))
+
+
+def _which(model: Model) -> str:
+    """Which of a run's models it is, in words."""
+    kind = {_layout.CHECKPOINT: "checkpoint", _layout.SNAPSHOTS: "snapshot"}.get(model.path.parent.name)
+    return f"the {kind} from step {model.label['step']:,}" if kind and "step" in model.label else "the model"
+
+
+def _installed(algorithm: str) -> Path:
+    """By path: importing it by name would prefer a downloaded namesake in the current folder."""
+    return Path(__file__).parents[2] / f"{SCRIPTS[algorithm]}.py"
+
+
+def _is_stock(player: str | None) -> bool:
+    """Whether that digest is of an installed script's playing code, or of a released one's."""
+    installed = (_sources.player(_installed(algorithm).read_bytes()) for algorithm in SCRIPTS)
+    return player in _released.PLAYERS or player in installed
 
 
 def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
@@ -125,38 +160,34 @@ def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
 
 
 def load_into(network: nn.Module, model: Model) -> None:
-    own, weights = network.state_dict(), {_plain(name): tensor for name, tensor in model.weights.items()}
-    expected = {_plain(name): tensor for name, tensor in own.items()}
-    strays = sorted(expected.keys() ^ weights.keys())
+    own, weights = _plain(network.state_dict()), _plain(model.weights)
+    strays = sorted(own.keys() ^ weights.keys())
     require(not strays, f"{model.path} is from another algorithm or network: {', '.join(strays[:3])} on one side only")
-    for name, tensor in expected.items():
+    for name, tensor in own.items():
         found, wanted = tuple(weights[name].shape), tuple(tensor.shape)
-        sizes = sorted([*found[:1], *wanted[:1]])
-        if (
-            found != wanted
-            and name in ("network.9.weight", "network.13.weight")
-            and found[1:] == wanted[1:]
-            and sizes[-1] <= 18
-        ):
-            other = "game" + " or --full-action-space" * (sizes[-1] == 18)
-            raise UsageError(f"{model.path} is for another {other}: it has {found[0]} actions and this one {wanted[0]}")
-        require(found == wanted, f"{model.path} is from another network: {name} is {found}, not {wanted}")
-    learned = (weights.get(_plain(name), tensor) for name, tensor in network.named_parameters())  # a mask may hold inf
-    require(all(tensor.isfinite().all() for tensor in learned), f"{model.path} holds weights that are not finite")
-    network.load_state_dict({name: weights[_plain(name)] for name in own})
+        require(
+            found == wanted,
+            f"{model.path} is from another network, or a game with other actions: {name} is {found}, not {wanted}",
+        )
+    learned = _plain(dict(network.named_parameters())).keys() & weights.keys()  # a mask may hold inf
+    require(
+        checkpoint.is_finite([weights[name] for name in learned]), f"{model.path} holds weights that are not finite"
+    )
+    network.load_state_dict(dict(zip(network.state_dict(), map(weights.get, own), strict=True)))
 
 
 def _transfer_into(network: nn.Module, model: Model) -> str:
     """Load the tensors that fit by name and shape, and say which did not."""
-    own = {_plain(name): tensor for name, tensor in network.state_dict().items()}
-    given = {_plain(name): tensor for name, tensor in model.weights.items()}
-    fitting = {name: tensor for name, tensor in given.items() if name in own and tensor.shape == own[name].shape}
+    own = _plain(network.state_dict())
+    fitting = {
+        name: tensor for name, tensor in model.weights.items() if name in own and tensor.shape == own[name].shape
+    }
     require(fitting, f"--transfer: no tensor of {model.path} fits this network by name and shape")
     load_into(network, model._replace(weights=own | fitting))
     lines = [f"Loaded {len(fitting)} of the network's {len(own)} tensors from {model.path}."]
     if sum(map(torch.numel, fitting.values())) < 0.001 * sum(map(torch.numel, own.values())):
         lines.append("warning: that is next to nothing, so this run in effect starts from scratch.")
-    for words, side in {"Left as initialised": own, "Not used from the model": given}.items():
+    for words, side in {"Left as initialised": own, "Not used from the model": model.weights}.items():
         if rest := [name for name in side if name not in fitting]:
             lines.append(f"{words}: {', '.join(rest)}")
     return "\n".join(lines)

@@ -1,10 +1,18 @@
-"""Words for the user. A terminal, pipe or log file that fails is never worth a run, or another exit code."""
+"""A command's words and its ending. It imports no torch, so that `status` is quick.
 
+A terminal, pipe or log file that fails is never worth a run, or another exit code.
+"""
+
+import argparse
 import contextlib
 import os
+import re
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from cleanrl_utils.errors import RunError, Stopped, UsageError
 
 
 def say(message: str) -> None:
@@ -55,3 +63,41 @@ def forgiving() -> Iterator[None]:
             finally:
                 out.flush()
                 err.flush()
+
+
+def run(command: Callable[[], object]) -> None:
+    """Call `command`, and report its expected failures without a traceback."""
+    with forgiving():
+        try:
+            command()
+        except (UsageError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except Stopped as stop:
+            sys.exit(stop.exit_code)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+                raise
+            print(f"error: out of memory ({first_line(error)})", file=sys.stderr)
+            sys.exit(1)
+
+
+class Parser(argparse.ArgumentParser):
+    """For the tools that take lists or positional arguments. Errors are one line; `--a_b` means `--a-b`."""
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        words = []
+        for word in sys.argv[1:] if argv is None else argv:
+            name, equals, value = word.partition("=")
+            words.append(name.replace("_", "-") + equals + value if word.startswith("--") else word)
+        return self.parse_args(words)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see --help")
+
+
+def path(text: str) -> Path:
+    """A shell leaves `~` as it is inside quotes, and after `=`."""
+    return Path(os.path.expanduser(text))

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,9 +42,16 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def _write(path: Path, content: bytes) -> None:
+    """As `replacing`, making the folder first. A file that already has that content is left as it is."""
+    if not path.exists() or path.read_bytes() != content:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(content)
+
+
 def write_json(path: Path, content: object) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(content, indent=2, default=str).encode() + b"\n")
+    _write(path, json.dumps(content, indent=2, default=str).encode() + b"\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -67,7 +75,11 @@ def require_writable(folder: Path, flag: str) -> None:
 
 def _lock(file: IO[Any]) -> None:
     """Held until this process and the children that inherit the file have all closed it, or died."""
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:  # `status` holds it for an instant when it looks
+        time.sleep(0.1)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _is_locked(path: Path) -> bool:

@@ -1,9 +1,12 @@
-"""How many cores and how much memory this process may use, inside a container or a Slurm job too."""
+"""The cores and the memory that this process may use, inside a container or a Slurm job too, and their tuning."""
 
+import ctypes
+import functools
 import math
 import os
+import platform
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -53,3 +56,30 @@ def cores() -> int:
 def _state_folder() -> Path:
     """What the package remembers for this account."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "onefile-rl")
+
+
+def _keep_freed_memory(largest: int = 32 << 20, most: int = 256 << 20) -> None:
+    """Stop glibc from handing activations back after each update, only to fault them in again.
+
+    It keeps blocks of up to `largest` bytes, and up to `most` bytes at the top of the heap.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_threshold, m_arena_max = -1, -3, -8
+        libc = ctypes.CDLL(None)
+        libc.mallopt(m_mmap_threshold, largest)
+        libc.mallopt(m_trim_threshold, most)
+        libc.mallopt(m_arena_max, 1)  # or each thread would hold on to freed memory of its own
+
+
+def _rest_idle_threads() -> None:
+    """After a piece of work, torch's threads spin for a while on cores that others could use."""
+    if pause := _openmp_pause():
+        pause(1)  # omp_pause_soft
+
+
+@functools.cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    try:
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all
+    except (OSError, AttributeError):  # torch was built with another OpenMP, or an older one
+        return None

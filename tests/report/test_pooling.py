@@ -1,0 +1,186 @@
+"""Which runs a report takes for one experiment, and what it calls them."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+from helpers import small_args
+from studies import drawn, table, write_run
+
+from cleanrl_utils import benchmark
+from cleanrl_utils.errors import UsageError
+from cleanrl_utils.report import _drawing, study
+from cleanrl_utils.report.__main__ import _parse
+from cleanrl_utils.storage import run_folder
+
+pytestmark = pytest.mark.quick
+
+
+def pools(*flags):
+    """Each experiment's runs, and the report's remarks."""
+    experiments, problems = study._load(_parse(["runs", *flags]))
+    return {one.name: [str(run.path.relative_to("runs")) for run in one.runs] for one in experiments}, problems
+
+
+def test_other_code_is_named_in_the_report_and_on_stderr(monkeypatch, capsys):
+    write_run("a", code=("x.py", "loss = 1"))
+    write_run("b", code=("x.py", '"""Reworded."""\nloss = (1)  # the same'), seed=2)
+    assert pools() == ({"ppo_procgen": ["a", "b"]}, [])
+    write_run("c__3", code=("x.py", "loss = -1"), seed=3)
+    drawn(monkeypatch)
+    warning = "Warning: ppo_procgen pools runs of different code: runs/a/x.py and 1 more; runs/c__3/x.py"
+    assert warning in capsys.readouterr().err and warning in Path("reports/report.md").read_text()
+
+
+def test_an_edited_module_and_an_edit_between_resumes_are_other_code():
+    for seed in (1, 2):
+        (write_run(str(seed), code=("x.py", "import augs"), seed=seed) / "augs.py").write_text(f"SHIFT = {seed}")
+    Path("runs/1/x.before-step-0.py").write_text("never_trained = 1")
+    Path("runs/2/augs.before-step-500.py").write_text("SHIFT = 1")
+    first, second = pools()[1]
+    assert "different code" in first and "runs/2 was resumed" in second and "augs.before-step-500.py" in second
+
+
+def test_a_new_flag_at_its_default_is_the_same_experiment():
+    write_run("a")
+    for folder in (write_run("b", seed=2, kl=0.0), write_run("c", kl=0.5)):
+        config = json.loads((folder / "config.json").read_text()) | {"defaults": {"kl": 0}}
+        (folder / "config.json").write_text(json.dumps(config))
+    assert pools()[0] == {"ppo_procgen kl=0": ["a", "b"], "ppo_procgen kl=0.5": ["c"]}
+
+
+def test_a_run_records_its_script_s_defaults():
+    saved = run_folder._describe(small_args("ppo", gamma=0.5), "ppo", Path("x.py").absolute(), "cpu")
+    assert (saved["args"]["gamma"], saved["defaults"]["gamma"]) == (0.5, 0.999)
+
+
+def test_older_atari_runs_had_the_default_protocol():
+    old = write_run("old", algorithm="dqn") / "config.json"
+    config = json.loads(old.read_text())
+    config["args"] = {name: value for name, value in config["args"].items() if name not in study.PROTOCOL_FLAGS[1:]}
+    old.write_text(json.dumps(config))
+    rules = dict(episodic_life=True, clip_rewards=True, fire_reset=True, noop_max=30, full_action_space=False)
+    write_run("recent", algorithm="dqn", seed=2, start_e=1.0, **rules)
+    assert pools() == ({"dqn_atari": ["old", "recent"]}, [])
+
+
+def test_each_seed_may_fine_tune_its_own_model():
+    for seed in (1, 2):
+        write_run(f"a{seed}", seed=seed, load_model=f"v1/starpilot__{seed}__17{seed}0/m")
+    found, (warning,) = pools()
+    assert found == {"ppo_procgen": ["a1", "a2"]} and "models: v1/starpilot__1__1710/m; v1/starpilot__2" in warning
+    write_run("scratch")
+    assert list(pools()[0]) == ["ppo_procgen load_model=yes", "ppo_procgen load_model=None"]
+    for seed in (1, 2):
+        write_run(f"b/{seed}", seed=seed, load_model=f"wide/{seed}/m")
+    assert list(pools()[0].values()) == [["a1", "a2"], ["b/1", "b/2"], ["scratch"]]
+
+
+def test_in_one_folder_two_models_for_a_seed_keep_all_models_apart():
+    for origin, seed in ((1, 1), (1, 2), (2, 1), (2, 2)):
+        write_run(f"{origin}{seed}", seed=seed, load_model=f"v{origin}/seed{seed}")
+    assert pools()[0] == {f"ppo_procgen load_model=v{n}/seed{s}": [f"{n}{s}"] for n in (1, 2) for s in (1, 2)}
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ("base/starpilot__seed{seed}", "base/bigfish__seed{seed}"),
+        ("base/{game}__seed1/snapshots/256.m", "base/{game}__seed1/snapshots/512.m"),
+    ],
+)
+def test_two_studies_of_fine_tuning_are_two_experiments(paths):
+    for i, path in enumerate(paths):
+        for game, seed in itertools.product(("starpilot", "bigfish"), (1, 2, 3)):
+            write_run(f"{i}/{game}{seed}", env_id=game, seed=seed, load_model=path.format(game=game, seed=seed))
+    found, problems = pools()
+    assert [[run[0] for run in runs] for runs in found.values()] == [["0"] * 6, ["1"] * 6]
+    assert all("different starting models" in problem for problem in problems)
+
+
+def test_fine_tuned_runs_get_no_baseline_and_unequal_pretraining_a_warning(monkeypatch, capsys):
+    for seed in (1, 2):
+        write_run(str(seed), seed=seed, total_timesteps=10**6, load_model=f"base/snapshots/{seed}00.cleanrl_model")
+    drawn(monkeypatch, "--baselines")
+    said = capsys.readouterr()
+    assert "different starting models" in said.err and "No baseline: ppo_procgen began with --load-model" in said.out
+    assert not Path("reports/baselines.csv").exists()
+
+
+def test_the_latex_says_what_is_not_comparable_and_lost_episodes_are_named(monkeypatch, capsys):
+    write_run("a", exp_name="a"), write_run("b", exp_name="b", distribution_mode="hard")
+    Path("runs/a/summary.json").write_text('{"global_step": 1000, "wall_time": 1, "logged_episodes": 5}')
+    drawn(monkeypatch)
+    assert "Not comparable: the Procgen experiments differ in distribution" in Path("reports/tables.tex").read_text()
+    assert "has 4 episodes where the run logged 5" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["report.md", "baselines.csv", "improvement.pdf"])
+def test_a_user_s_file_in_the_way_is_left_alone(name, monkeypatch):
+    write_run("a"), Path("reports").mkdir()
+    Path("reports", name).write_text("# Report\n\nMine.")
+    with pytest.raises(UsageError, match=f"{name} is not a report's"):
+        drawn(monkeypatch)
+    assert [path.read_text() for path in Path("reports").iterdir()] == ["# Report\n\nMine."]
+
+
+def test_evaluations_with_another_epsilon_are_not_pooled(monkeypatch):
+    for seed, epsilon in enumerate((0.05, 0.05, 0.0)):
+        write_run(str(seed), seed, "dqn", {"mean_return": 10 * seed}, seed=seed, eval_epsilon=epsilon)
+    assert list(pools("--score", "evaluation")[0].values()) == [["0", "1"], ["2"]]
+    drawn(monkeypatch)
+    text = Path("reports/report.md").read_text()
+    assert "| breakout | 1.00 ± 1.00 (n=3) |" in text and "| breakout | 5.00 ± 7.07 (n=2) | 20.00 (n=1) |" in text
+    assert [row["eval_epsilon"] for row in table("scores.csv")] == ["0.05", "0.05", "0.0"]
+
+
+def test_labels_are_short_and_say_what_differs():
+    write_run("a", exp_name="n"), write_run("b", exp_name="n", gae=False)
+    write_run("c", 1, "dqn", exp_name="n", code=("dqn.py", "a = 1"))
+    write_run("d", exp_name="m"), write_run("e", exp_name="m", gae=False, gamma=0.9, ent_coef=0, vf_coef=1)
+    assert list(pools()[0]) == [
+        *("n (x.py) gae=True", "n (x.py) gae=False", "n (dqn.py)"),
+        *("m gamma=0.999 +3 more", "m gamma=0.9 +3 more"),
+    ]
+
+
+@pytest.mark.parametrize(("flag", "values"), [("num_levels", [500, 200]), ("precision", ["tf32", "bf16"])])
+def test_a_grid_s_variants_are_experiments_in_the_order_typed(flag, values):
+    flags = ["--env-ids", "starpilot", "--command", "x", "--num-seeds", "2", "--out", "runs"]
+    jobs = benchmark.plan(benchmark.parse([*flags, "--grid", f"{flag}={values[0]},{values[1]}"]))
+    for job, value in zip(jobs, values * 2, strict=True):
+        write_run(job.name, seed=job.seed, **{flag: value})
+    benchmark.write_manifest(jobs, Path("runs"))
+    assert pools() == ({f"ppo_procgen {flag}={v}": [j.name for j in jobs[i::2]] for i, v in enumerate(values)}, [])
+
+
+def test_experiments_are_named_by_label_or_folder_and_ordered():
+    write_run("old/a", code=("x.py", "a = 1")), write_run("new/a", code=("x.py", "a = 2")), write_run("z", gae=False)
+    assert "which has other code; compare them with --name" in pools()[1][0]
+    found, problems = pools("--name", "runs/old", "Before", "--name", "ppo_procgen gae=False", "=1", "--order", "=1")
+    assert list(found.items()) == [("=1", ["z"]), ("ppo_procgen gae=True", ["new/a"]), ("Before", ["old/a"])]
+    assert not problems
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--name", "c", "C"], "no experiment 'c'. There are:\n  a\n  b"),
+        (["--name", ".", "C", "--name", "..", "D"], "no experiment '..'"),
+        (["--name", "a", "b"], "2 experiments would be called 'b'"),
+        (["--order", "c"], "--order: there is no experiment 'c'"),
+        (["--metric", "my/tags"], "did you mean my/tag?"),
+        (["--width", "nan"], "in inches"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_is_written(flags, cause, monkeypatch):
+    write_run("a", exp_name="a", events=[(1, {"my/tag": 1})]), write_run("b", exp_name="b")
+    with pytest.raises(UsageError, match=cause):
+        drawn(monkeypatch, *flags)
+    assert not Path("reports").exists()
+
+
+def test_experiments_are_told_apart():
+    styles = [_drawing.style_of(number) for number in range(100)]
+    assert len({style["color"] for style in styles[:12]}) == 12 and len({tuple(s.values()) for s in styles}) == 100

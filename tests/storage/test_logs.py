@@ -1,0 +1,131 @@
+"""Reading a run's logs: as written, as a spreadsheet saves them, and damaged."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from studies import EVENTS, HEADER, write_run
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from cleanrl_utils.errors import UsageError
+from cleanrl_utils.report import _sections, figures, study
+from cleanrl_utils.run.tracking import Logs
+from cleanrl_utils.storage import _logs
+from cleanrl_utils.system import markdown
+
+pytestmark = pytest.mark.quick
+CLEAN = HEADER + "640,-3.25,100,91.237\n1280,1234.5,1770,182.474\n"
+EPISODES = [(640, -3.25, 100, 91.237), (1280, 1234.5, 1770, 182.474)]
+SEMICOLONS = HEADER.replace(",", ";")
+FORMS = {
+    "Windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "thousands commas": HEADER + '640,-3.25,100,91.237\n"1,280","1,234.5","1,770",182.474\n',
+    "thousands points": SEMICOLONS + "640;-3,25;100;91,237\n1.280;1.234,5;1.770;182,474\n",
+    "thousands spaces": SEMICOLONS + "640;\u22123,25;100;91,237\n1\xa0280;1\xa0234,5;1\xa0770;182,474\n",
+    "a title": "sep=,\nMy run\n\n" + CLEAN.replace("global_step", "Global Step"),
+    "empty rows and a note": CLEAN.replace("\n", ",\n") + ",,,,\n,,,,mean: 615\n",
+    "sorted and reordered": "wall_time,length,return,global_step\n182.474,1770,1234.5,1.28E+03\n91.237,100,-3.25,640",
+    "a torn row": CLEAN + "1920,4",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_that_was_saved_again_gives_the_clean_result(form):
+    path = write_run("a") / "episodes.csv"
+    path.write_bytes(FORMS[form].encode())
+    assert _logs.read(path).tolist() == EPISODES and _logs.read(path, last=1)[-1:].tolist() == EPISODES[1:]
+    (run,) = study.load([Path("runs")])[0][0].runs
+    assert list(zip(run.steps, run.returns, run.seconds, strict=True)) == [(s, r, t) for s, r, _, t in EPISODES]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.replace("1234.5", "#DIV/0!").strip(), "line 3: return is '#DIV/0!', not a number"),
+        (CLEAN.replace("-3.25", ""), "line 2: return is empty"),
+        (CLEAN.replace("640", "640.5"), "line 2: global_step is '640.5', not a whole number"),
+        (CLEAN.replace(".", ","), "line 2: there are 6 cells under 4 columns"),
+        (SEMICOLONS + "1.000;2;5;3,125\n", "line 2: in 1.000 2 5 3,125, either . or , could be the decimal mark"),
+        (CLEAN.replace("return", "score"), "line 1: there is no column return"),
+        (CLEAN.replace("\n", ",return\n", 1), "more than one column return"),
+        (CLEAN.encode("utf-16"), "save it as CSV UTF-8"),
+        (CLEAN + "\0" * 99, "ends in NUL bytes"),
+        (CLEAN.replace("1234.5", "nan"), "step 1280 has nan as its return"),
+    ],
+)
+def test_a_damaged_run_is_named_with_the_cause_and_the_rest_is_reported(content, cause):
+    write_run("good")
+    (write_run("bad", seed=2) / "episodes.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    (experiment,), (problem,) = study.load([Path("runs")])
+    assert [run.path.name for run in experiment.runs] == ["good"]
+    assert problem.startswith("Unreadable: runs/bad (runs/bad/episodes.csv") and cause in problem
+
+
+def test_an_evaluation_that_is_no_number_and_a_file_cut_short_are_named():
+    write_run("a", evaluation={"mean_return": float("nan")})
+    write_run("b", episodes=[(step, 1) for step in range(950)], seed=2)
+    first, second = study.load([Path("runs")])[1]
+    assert "runs/a/summary.json has nan as its evaluation" in first and "ends at step 949 of 1,000" in second
+
+
+def test_condensing_changes_no_score_and_no_curve_by_step():
+    rng = np.random.default_rng(0)
+    for end in (1000, 49_152, 24_985_600):
+        steps = np.sort([0, end, *rng.integers(end, size=9000), *np.arange(40) * end // 40])
+        run = study.Result(Path(), "", {}, {"global_step": end}, steps, rng.normal(size=len(steps)), steps / 7)
+        windows = [None, int(rng.integers(1, end)), 10**9]
+        before = [*map(run.training_score, windows), *figures.curve([run], False)[1][0]]
+        study._condense(run, windows)
+        assert len(run.steps) < 2010
+        assert [*map(run.training_score, windows), *figures.curve([run], False)[1][0]] == pytest.approx(before)
+
+
+def test_the_search_for_a_tag_finds_what_tensorboard_s_loader_does():
+    rng, tags = np.random.default_rng(0), ["loss", "loss/b", "my/loss", "é"]
+    logs, path = Logs(Path(), {}, 0, None, EVENTS), Path(EVENTS)
+    writer = logs.writer
+    for step in range(150):
+        logs.scalars({tag: float(rng.integers(3)) for tag in tags if rng.random() < 0.5}, step * 256)
+        writer.add_text("note", "loss\0\0\0\0\0\0\0\0" * int(rng.integers(3)), step)
+    writer.add_scalar("tensor", 2.5, 7, new_style=True)
+    writer.flush()
+    assert list(_logs.newest_first([path], "tensor")) == [(7, 2.5)] and _logs.tags([path]) == {*tags, "tensor"}
+
+    whole = path.read_bytes()
+    for size in (len(whole), *rng.integers(len(whole), size=3)):
+        path.write_bytes(whole[:size])
+        values = [
+            (event.step, value) for event in LegacyEventFileLoader(EVENTS).Load() for value in event.summary.value
+        ]
+        for tag in tags:
+            expected = [(step, value.simple_value) for step, value in reversed(values) if value.tag == tag]
+            assert list(_logs.newest_first([path], tag)) == expected
+            recent = list(_logs.newest_first([path], tag, last_bytes=1000))
+            assert recent == expected[: len(recent)] and len(recent) < 20
+
+
+def test_a_missing_file_is_named():
+    with pytest.raises(UsageError, match=r"x.csv cannot be read \(No such file"):
+        _logs.read(Path("x.csv"))
+
+
+def test_text_stays_text():
+    assert markdown.escape("Pong__seed1 _a_ <b>") == "Pong__seed1 &#95;a&#95; &#60;b&#62;"
+    assert [markdown._verbatim(path) for path in ("a/b__c", "~/_a`*")] == ["a/b__c", "`` ~/_a`* ``"]
+    assert _sections.latex_escape("[\\x{%}]--λΩ\n#") == r"{[}\textbackslash{}x\{\%\}]-{}-$\lambda$$\Omega$ \#"
+    assert _sections.beyond_pdflatex(_sections.latex_escape("é λ 実験")) == "実験"
+
+
+def test_a_large_table_is_split_and_loses_no_cell():
+    header = ["Game", *(f"e{column}" for column in range(12))]
+    body = [[f"g{row}", *(f"{row}.{column} ± 1.00 (n=3)" for column in range(12))] for row in range(57)]
+    tables = _sections.latex_tables("Scores. More.", header, body, 3)
+    found = {}
+    for table in tables:
+        head, *rows = (line.removesuffix(r" \\").split(" & ") for line in table.splitlines() if line.endswith(r"\\"))
+        assert len(head) <= 4 and len(rows) <= 40
+        found |= {(row[0], name): cell.split()[0] for row in rows for name, cell in zip(head[1:], row[1:], strict=True)}
+    assert found == {(f"g{row}", f"e{column}"): f"{row}.{column}" for row in range(57) for column in range(12)}

@@ -1,0 +1,35 @@
+"""The shape of the package: imports run one way, and a run loads only what it uses."""
+
+import ast
+import graphlib
+import json
+
+import pytest
+from helpers import ROOT, python, words
+
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "cleanrl_utils").rglob("*.py")
+}
+
+
+@pytest.mark.quick
+def test_no_module_imports_itself_by_way_of_others():
+    """A package may import its own modules on demand, and they its names."""
+    graph = {module: set() for module in FILES}
+    for module, path in FILES.items():
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree):
+            for alias in node.names if isinstance(node, ast.ImportFrom) and node.module in FILES else ():
+                imported = name if (name := f"{node.module}.{alias.name}") in FILES else node.module
+                if node in tree.body or not imported.startswith(f"{module}."):
+                    graph[module].add(imported)
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_a_plain_run_loads_no_code_for_graphs_wandb_video_models_or_uploads():
+    code = "import json, sys, dqn_atari; dqn_atari.main(); print(json.dumps(list(sys.modules)))"
+    loaded = set(json.loads(python("-c", code, *words("dqn")[1:]).splitlines()[-1]))
+    unused = ["accelerate.cuda_graphs", "accelerate._trace", "run._wandb", "video", "storage.models", "huggingface"]
+    assert {f"cleanrl_utils.{name}" for name in unused} <= FILES.keys() - loaded
+    assert "cleanrl_utils.run" in loaded and not {"wandb", "huggingface_hub", "stable_baselines3"} & loaded
