@@ -137,7 +137,7 @@ def check(args: Args) -> None:
     require(args.network == "impala" or args.model_scale == 1, "--model-scale applies to --network impala only")
     require(args.network == "impala" or not args.pool_head, "--pool-head applies to --network impala only")
     ranks, rollout = distributed.size(), args.num_envs * args.num_steps
-    size = f"{rollout // ranks:,} steps (--num-envs x --num-steps{' / ranks' * (ranks > 1)})"
+    size = f"{rollout // ranks:,} steps (--num-envs x --num-steps / ranks)"
     require(args.num_envs % ranks == 0, f"--num-envs is the total, and must be a multiple of the {ranks} ranks")
     require(rollout // ranks % args.num_minibatches == 0, f"--num-minibatches must divide a rollout of {size}")
     require(
@@ -372,7 +372,8 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return float(1 - np.var(actual - predicted) / np.var(actual)) if np.var(actual) > 0 else np.nan
 
 
-def train(args: Args) -> None:
+def train(args: Args) -> dict[str, Any]:
+    """Returns the contents of `summary.json`."""
     args = config.with_saved_flags(args)
     if args.eval_every is None:
         args = replace(args, eval_every=1_000_000 if args.num_levels else 0)
@@ -465,6 +466,7 @@ def train(args: Args) -> None:
             run.evaluate_if_due()
 
         run.finish()
+    return run.summary
 
 
 def main() -> None:

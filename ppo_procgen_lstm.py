@@ -254,13 +254,13 @@ class LSTM(nn.Module):
         c = f.sigmoid() * c + i.sigmoid() * u.tanh()
         return c, o.sigmoid() * self.cell_norm(c).tanh()
 
-    @torch.compiler.disable(recursive=False)  # --compile takes one step, and not an unrolled rollout
     def forward(self, x: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """For inputs of (games, steps, features): every step's h, and the memory after the last."""
         drives = self.input_norm(self.from_input(x)) + self.bias  # the part that need not wait for the step before
         (c, h), outputs = memory.unbind(1), []
-        for drive, keep in zip(drives.unbind(1), (~firsts).unsqueeze(2).to(memory.dtype).unbind(1), strict=True):
-            c, h = self.step(drive, c * keep, h * keep)
+        keeps = (~firsts).unsqueeze(2).to(memory.dtype).unbind(1)
+        for t, drive in enumerate(drives.unbind(1)):
+            c, h = self.step(drive, c * keeps[t], h * keeps[t])
             outputs.append(h)
         return torch.stack(outputs, dim=1), torch.stack([c, h], dim=1)
 
@@ -421,7 +421,8 @@ def explained_variance(values: Tensor, returns: Tensor) -> float:
     return float(1 - np.var(actual - predicted) / np.var(actual)) if np.var(actual) > 0 else np.nan
 
 
-def train(args: Args) -> None:
+def train(args: Args) -> dict[str, Any]:
+    """Returns the contents of `summary.json`."""
     args = config.with_saved_flags(args)
     if args.eval_every is None:
         args = replace(args, eval_every=1_000_000 if args.num_levels else 0)
@@ -433,6 +434,8 @@ def train(args: Args) -> None:
     with Run(args, "ppo_lstm", globals(), accelerator, counters=["gradient_steps"]) as run:
         envs = run.make_envs()  # this rank's share
         agent = run.make_network(envs)
+        if args.compile:  # which takes one step of the memory, and not an unrolled rollout
+            agent.lstm.forward = torch.compiler.disable(agent.lstm.forward, recursive=False)
         # Tensors, changed in place, so that a CUDA graph sees them anneal.
         learning_rate = torch.tensor(args.learning_rate, device=device)
         clip_coef = torch.tensor(args.clip_coef, device=device)
@@ -519,6 +522,7 @@ def train(args: Args) -> None:
             run.evaluate_if_due()
 
         run.finish()
+    return run.summary
 
 
 def main() -> None:

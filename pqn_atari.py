@@ -94,6 +94,8 @@ class Args:
     """Offer all the actions that the emulator allows, usually 18, in place of those that the game uses."""
     max_episode_frames: int = 108_000
     """Cut a game after this many frames. The default is 30 minutes."""
+    grey_first: bool = True
+    """Make frames grey before the maximum of two, as EnvPool does. Models of CleanRL know the other order."""
     num_envs: int = 8
     """Games played at once."""
     total_timesteps: int = 10_000_000
@@ -162,7 +164,7 @@ def make_env(
     def thunk() -> gym.Env:
         from stable_baselines3.common import atari_wrappers as wrappers
 
-        env = atari.make_game(env_id, protocol.full_action_space, protocol.max_episode_frames)
+        env = atari.make_game(env_id, protocol.full_action_space, protocol.max_episode_frames, protocol.grey_first)
         if atari.has_noop(env):
             env = wrappers.NoopResetEnv(env, noop_max=protocol.noops)
         env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)
@@ -176,8 +178,10 @@ def make_env(
             env = wrappers.FireResetEnv(env)
         if protocol.clip_rewards:
             env = wrappers.ClipRewardEnv(env)
-        env = wrappers.WarpFrame(env, 84, 84)  # OpenCV's grey, which existing models were trained on
-        env = gym.wrappers.ReshapeObservation(env, (84, 84))
+        if protocol.grey_first:
+            env = gym.wrappers.ResizeObservation(env, (84, 84))
+        else:
+            env = gym.wrappers.ReshapeObservation(wrappers.WarpFrame(env, 84, 84), (84, 84))
         env = gym.wrappers.FrameStackObservation(env, 4)  # wrappers that change frames go before it
         env.action_space.seed(seed)
         return atari.ReportGames(env, seed)
@@ -287,7 +291,8 @@ def td_loss(q_network: nn.Module, batch: Batch) -> dict[str, Tensor]:
     return {"loss": F.mse_loss(values, batch.targets), "q_values": values.mean()}
 
 
-def train(args: Args) -> None:
+def train(args: Args) -> dict[str, Any]:
+    """Returns the contents of `summary.json`."""
     args = config.with_saved_flags(args)
     check(args)
     accelerator = Accelerator(args)
@@ -370,6 +375,7 @@ def train(args: Args) -> None:
             run.evaluate_if_due()
 
         run.finish()
+    return run.summary
 
 
 def main() -> None:

@@ -100,6 +100,8 @@ class Args:
     """Offer all the actions that the emulator allows, usually 18, in place of those that the game uses."""
     max_episode_frames: int = 108_000
     """Cut a game after this many frames. The default is 30 minutes."""
+    grey_first: bool = True
+    """Make frames grey before the maximum of two, as EnvPool does. Models of CleanRL know the other order."""
     num_envs: int = 8
     """Games played at once. The number of updates does not depend on it."""
     total_timesteps: int = 10_000_000
@@ -198,8 +200,7 @@ def make_env(
     def thunk() -> gym.Env:
         from stable_baselines3.common import atari_wrappers as wrappers
 
-        # Grey before the maximum of two frames, as on EnvPool, so that evaluation sees the pixels that training did.
-        env = atari.make_game(env_id, protocol.full_action_space, protocol.max_episode_frames, grey=True)
+        env = atari.make_game(env_id, protocol.full_action_space, protocol.max_episode_frames, protocol.grey_first)
         if atari.has_noop(env):
             env = wrappers.NoopResetEnv(env, noop_max=protocol.noops)
         env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)
@@ -213,7 +214,10 @@ def make_env(
             env = wrappers.FireResetEnv(env)
         if protocol.clip_rewards:
             env = wrappers.ClipRewardEnv(env)
-        env = gym.wrappers.ResizeObservation(env, (84, 84))
+        if protocol.grey_first:
+            env = gym.wrappers.ResizeObservation(env, (84, 84))
+        else:
+            env = gym.wrappers.ReshapeObservation(wrappers.WarpFrame(env, 84, 84), (84, 84))
         env = gym.wrappers.FrameStackObservation(env, 4)  # wrappers that change frames go before it
         env.action_space.seed(seed)
         return atari.ReportGames(env, seed)
@@ -291,14 +295,15 @@ class QNetwork(nn.Module):
     def logits(self, obs: Tensor) -> Tensor:
         """Stacks of (n, 4, 84, 84), from 0 to 255, to (n, actions, atoms). With no support, one atom is the value."""
         features = self.network(obs).float()
-        with torch.autocast("cuda" if obs.is_cuda else "cpu", enabled=False):  # bf16 would round small noise away
-            advantages = self.advantage_head(features).unflatten(1, (-1, self.n_atoms))
-            if self.value_head is None:
-                return advantages
-            return advantages + (self.value_head(features).unsqueeze(1) - advantages.mean(1, keepdim=True))
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):  # bf16 would lose small noise
+            logits = self.advantage_head(features).unflatten(1, (-1, self.n_atoms))
+            if self.value_head is not None:
+                logits = logits + (self.value_head(features).unsqueeze(1) - logits.mean(1, keepdim=True))
+        return logits
 
     def expected(self, logits: Tensor) -> Tensor:
-        return logits.squeeze(-1) if self.support is None else (logits.softmax(-1) * self.support).sum(-1)
+        support = self.support
+        return logits.squeeze(-1) if support is None else (logits.softmax(-1) * support).sum(-1)
 
     def forward(self, obs: Tensor) -> Tensor:
         """One value per action."""
@@ -486,7 +491,8 @@ def update_target(q_network: nn.Module, target_network: nn.Module, tau: float) -
         kept.copy_(buffer)
 
 
-def train(args: Args) -> None:
+def train(args: Args) -> dict[str, Any]:
+    """Returns the contents of `summary.json`."""
     args = config.with_saved_flags(args)
     check(args)
     accelerator = Accelerator(args)
@@ -578,6 +584,7 @@ def train(args: Args) -> None:
             run.evaluate_if_due()
 
         run.finish()
+    return run.summary
 
 
 def main() -> None:

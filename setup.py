@@ -7,8 +7,10 @@ from setuptools import setup
 sys.path.insert(0, ".")
 from cleanrl_utils import SCRIPTS, __version__
 
+COMMANDS = {name: name.replace("_", "-") for name in SCRIPTS.values()} | {"ppo": "ppo-gym"}
+
 setup(
     version=__version__,
     py_modules=list(SCRIPTS.values()),
-    entry_points={"console_scripts": [f"{name.replace('_', '-')} = {name}:main" for name in SCRIPTS.values()]},
+    entry_points={"console_scripts": [f"{command} = {name}:main" for name, command in COMMANDS.items()]},
 )

@@ -30,7 +30,7 @@ def read(path: Path) -> list[Row]:
 
 def row_of(folder: Path) -> Row:
     saved, summary = _layout.read_config(folder), _layout.read_summary(folder) or {}
-    flags, commit = saved["args"], saved["git_commit"]
+    flags, commit = {"grey_first": True} | saved["args"], saved["git_commit"]
     recipe = vars(cli.parse(rainbow_atari.Args, scripts.der_flags()))
     fixed = [*config.learning_flags(recipe, ["env_id", "seed"]), "eval_episodes", "eval_epsilon"]
     others = [config.flag(name) for name in fixed if flags.get(name) != recipe[name]]

@@ -173,7 +173,7 @@ def learning(script: ModuleType, is_rehearsal: bool) -> str:
     finding = f"{args.env_id}, {steps:,} steps: from {early.mean():.1f} to {late.mean():.1f} (first and last tenth)"
     noise = np.sqrt((early.var() + late.var()) / len(late))
     check(steps < JUDGED_FROM or late.mean() - early.mean() > 3 * noise, f"it did not learn ({finding})")
-    return finding + "; too few steps to judge" * (steps < JUDGED_FROM)
+    return f"{finding}; too few steps to judge" if steps < JUDGED_FROM else finding
 
 
 def steps(device: str) -> dict[str, Callable[[], str]]:

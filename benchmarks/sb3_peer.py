@@ -11,10 +11,13 @@ import torch
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
 
 import dqn_atari
+import ppo
+import ppo_atari
 import ppo_procgen
 
 
@@ -124,9 +127,35 @@ def make_ppo(options: argparse.Namespace) -> BaseAlgorithm:
     )
 
 
+def make_plain_ppo(options: argparse.Namespace) -> BaseAlgorithm:
+    """Its default networks are ours: DQN's convolutions for Atari, and two of 64 and 64 for vectors."""
+    if options.algorithm == "ppo_atari":
+        args: Any = ppo_atari.Args()
+        policy, envs = "CnnPolicy", PoolVecEnv(ppo_atari.make_envs(args))
+    else:
+        args = ppo.Args()
+        policy, envs = "MlpPolicy", make_vec_env(args.env_id, args.num_envs)  # type: ignore[assignment]
+        torch.set_num_threads(1)  # as ppo.py does; more are no faster
+    return PPO(
+        policy,
+        envs,
+        learning_rate=args.learning_rate,
+        n_steps=args.num_steps,
+        batch_size=args.num_envs * args.num_steps // args.num_minibatches,
+        n_epochs=args.update_epochs,
+        clip_range=args.clip_coef,
+        clip_range_vf=args.clip_coef,
+        ent_coef=args.ent_coef,
+        device=options.device,
+    )
+
+
+MAKERS = {"dqn": make_dqn, "ppo": make_ppo, "ppo_atari": make_plain_ppo, "ppo_gym": make_plain_ppo}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("algorithm", choices=["dqn", "ppo"])
+    parser.add_argument("algorithm", choices=list(MAKERS))
     parser.add_argument("--envs", choices=["envpool", "dummy", "subproc"], default="envpool")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path, required=True)
@@ -134,10 +163,10 @@ def main() -> None:
         parser.add_argument(name, type=int)
     options = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = True  # as in our scripts on CUDA
-    model = make_dqn(options) if options.algorithm == "dqn" else make_ppo(options)
+    model = MAKERS[options.algorithm](options)
     clock = Clock(options.window)
     model.learn(options.total_timesteps, callback=clock)
-    minibatches = 1 if options.algorithm == "dqn" else options.window // 2048  # its PPO counts epochs
+    minibatches = model.n_envs * model.n_steps // model.batch_size if isinstance(model, PPO) else 1  # PPO counts epochs
     result = {"marks": clock.marks, "gradient_steps": model._n_updates * minibatches}
     options.out.write_text(json.dumps(result))
 

@@ -18,7 +18,8 @@ from cleanrl_utils.system import markdown
 
 # Multiply-adds x 2 of the convolutions and linear layers, for one step's share of acting and learning.
 FLOP_PER_STEP = {"dqn": 564e6, "pqn": 217e6, "rainbow": 856e6, "der": 444e6, "ppo": 602e6, "ppo_lstm": 612e6}
-PEERS = ("dqn", "ppo")  # the algorithms that Stable-Baselines3 has
+FLOP_PER_STEP["ppo_atari"] = 217e6
+PEERS = ("dqn", "ppo", "ppo_atari", "ppo_gym")  # the algorithms that Stable-Baselines3 has
 # The others are held against our own script for the same games.
 SIBLINGS = {"pqn": "dqn", "rainbow": "dqn", "der": "dqn", "ppo_lstm": "ppo"}
 SCRIPTS = cleanrl_utils.SCRIPTS | {"der": "rainbow_atari"}
@@ -43,7 +44,8 @@ class Workload:
     @property
     def gradient_steps(self) -> int:
         if not self.learning_starts:
-            return self.total // 2048 * 3
+            args = scripts.load(SCRIPTS[self.algorithm]).Args()
+            return self.total * args.num_minibatches // (args.num_envs * args.num_steps) * args.update_epochs
         return (self.total - self.learning_starts) // (1 if self.algorithm == "der" else 4)
 
 
@@ -89,7 +91,7 @@ def workload(algorithm: str, device: str, full_rollouts: bool = False) -> Worklo
     args = scripts.load(SCRIPTS[algorithm]).Args()
     if "procgen" in SCRIPTS[algorithm] and device == "cpu" and not full_rollouts:
         return Workload(algorithm, 2048, 2)
-    return Workload(algorithm, args.num_envs * args.num_steps, 3)
+    return Workload(algorithm, args.num_envs * args.num_steps, 60 if algorithm == "ppo_gym" else 3)
 
 
 def our_command(work: Workload) -> list[object]:
@@ -108,7 +110,7 @@ def contenders(algorithm: str, device: str, all_peers: bool) -> list[Contender]:
     if device == "cuda":
         for flags in (["--cuda-graphs"], ["--cuda-graphs", "--compile", "--precision", "bf16"]):
             found.append(Contender(f"onefile-rl {' '.join(flags)}", flags))
-    kinds = {"envpool": "EnvPool"} if algorithm in PEERS else {}
+    kinds = {"envpool": "DummyVecEnv" if algorithm == "ppo_gym" else "EnvPool"} if algorithm in PEERS else {}
     if algorithm == "dqn" and all_peers:
         kinds |= {"dummy": "DummyVecEnv", "subproc": "SubprocVecEnv"}
     return found + [Contender(f"Stable-Baselines3, {name}", ["--envs", kind], True) for kind, name in kinds.items()]

@@ -3,6 +3,9 @@
 docs/architecture.md has the map.
 """
 
+import importlib
+from typing import Any
+
 from cleanrl_utils import _released
 
 __version__ = "0.3.0"
@@ -14,6 +17,15 @@ SCRIPTS = {
     "rainbow": "rainbow_atari",
     "ppo": "ppo_procgen",
     "ppo_lstm": "ppo_procgen_lstm",
+    "ppo_atari": "ppo_atari",
+    "ppo_gym": "ppo",
 }
 
 _released.install()
+
+
+def __getattr__(name: str) -> Any:
+    """`load_agent` is imported when it is asked for, since it brings torch with it."""
+    if name != "load_agent":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("cleanrl_utils.agent").load_agent

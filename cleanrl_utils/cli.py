@@ -4,7 +4,6 @@ import difflib
 import sys
 import typing
 from collections.abc import Callable, Sequence
-from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, TypeVar
 
 import tyro
@@ -88,15 +87,4 @@ def _checked(name: str, hint: Any, value: str) -> str:
     if typing.get_origin(hint) is Literal:
         choices = [str(choice) for choice in typing.get_args(hint)]
         require(value in choices, f"{flag(name)} takes one of {', '.join(choices)}, not {value!r}")
-    elif hint in (int, float):
-        try:
-            number = Decimal(value)
-        except InvalidOperation:
-            raise UsageError(f"{flag(name)} takes a number, such as 1000 or 1e3, not {value!r}") from None
-        require(number.is_finite(), f"{flag(name)} takes a finite number, not {value!r}")
-        if hint is float:
-            return repr(float(number))
-        require(number.adjusted() < 18, f"{flag(name)} {value} is too large; stay under 1e18")
-        require(number == number.to_integral_value(), f"{flag(name)} takes a whole number, not {value!r}")
-        return str(int(number))
-    return value
+    return repr(config._number(name, hint, value)) if hint in (int, float) else value

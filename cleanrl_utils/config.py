@@ -6,14 +6,15 @@ import os
 import shlex
 import typing
 from collections.abc import Collection
+from decimal import Decimal, InvalidOperation
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 import numpy as np
 
-from cleanrl_utils import contract
+from cleanrl_utils import _released, contract
 from cleanrl_utils.envs import _suites
-from cleanrl_utils.errors import require
+from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.storage import _layout
 
 T = TypeVar("T")
@@ -93,15 +94,43 @@ def command_line(words: list[str], flags: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
+def _as_declared(args: Any) -> Any:
+    """A caller in Python may give a number as text, as YAML does for 1e-3, or 1e6 for a whole number."""
+    numbers = {}
+    for name, hint in typing.get_type_hints(type(args)).items():
+        value, kinds = (
+            getattr(args, name, None),
+            [part for part in _parts(hint) if part in (bool, int, float, str, Any)],
+        )
+        if (isinstance(value, str) and kinds in ([int], [float], [bool])) or (
+            isinstance(value, float) and kinds == [int] and value.is_integer()
+        ):
+            require(kinds != [bool], f"{flag(name)} takes True or False, not the text {value!r}")
+            numbers[name] = _number(name, kinds[0], str(value))
+    return dataclasses.replace(args, **numbers) if numbers else args
+
+
+def _number(name: str, kind: type, text: str) -> float:
+    try:
+        number = Decimal(text)
+    except InvalidOperation:
+        raise UsageError(f"{flag(name)} takes a number, such as 1000 or 1e3, not {text!r}") from None
+    require(number.is_finite(), f"{flag(name)} takes a finite number, not {text!r}")
+    if kind is int:
+        require(number.adjusted() < 18, f"{flag(name)} {text} is too large; stay under 1e18")
+        require(number == number.to_integral_value(), f"{flag(name)} takes a whole number, not {text!r}")
+    return kind(number)
+
+
 def with_saved_flags(args: T, keep: set[str] | None = None) -> T:
     """Turn `resume=DIR` into `run_dir=DIR` plus that run's flags.
 
     The flags named in `keep` stay as they are in `args`; by default, those that differ from their defaults.
     """
-    given: Any = args
-    contract._require_flags(given, "resume")
+    contract._require_flags(args, "resume")
+    given = _as_declared(args)
     if given.resume is None:
-        return args
+        return given
     folder, defaults = Path(os.path.expanduser(given.resume)), vars(type(given)())
     require((folder / _layout.CONFIG).is_file(), f"--resume: {folder} is not a run folder; name one with a config.json")
     require(
@@ -113,8 +142,13 @@ def with_saved_flags(args: T, keep: set[str] | None = None) -> T:
     config = _layout.read_config(folder)
     unknown = learning_flags(config["args"], config.get("free_flags", ())).keys() - defaults.keys()
     require(not unknown, f"--resume: {folder} was trained by {config['script']}, with other flags; resume with that")
-    saved = _typed_flags(type(given), {name: value for name, value in config["args"].items() if name not in keep})
+    saved = _typed_flags(type(given), {name: value for name, value in _saved_flags(config).items() if name not in keep})
     return dataclasses.replace(given, **{**saved, "run_dir": os.fspath(given.resume), "resume": None})
+
+
+def _saved_flags(config: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release's wrappers gave another picture than today's. EnvPool has always given today's."""
+    return (_released.FORMER_FLAGS if config["args"].get("env_backend") == "gymnasium" else {}) | config["args"]
 
 
 def require_same_experiment(folder: Path, config: dict[str, Any], args: Any, algorithm: str) -> None:
@@ -125,7 +159,8 @@ def require_same_experiment(folder: Path, config: dict[str, Any], args: Any, alg
     )
     wanted, free = plain_flags(args), {"total_timesteps", *_free_flags(args)}
     free |= set(config.get("free_flags", ())) - wanted.keys()
-    saved = plain_flags(type(args)()) | config["args"]  # a flag added since was at its default
+    saved = plain_flags(type(args)())  # a flag added since was at its default
+    saved |= {name: value for name, value in _saved_flags(config).items() if name in saved or name in config["args"]}
     if _suites.task(str(saved["env_id"])) == _suites.task(args.env_id):
         free.add("env_id")
     changes = [

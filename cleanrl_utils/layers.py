@@ -9,10 +9,10 @@ class Float32Linear(nn.Linear):
     """A linear layer that stays in fp32 under `--precision bf16`, whose 8 bits would blur close outputs."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_meta:  # which has no autocast
-            return super().forward(input)
+        if torch.jit.is_scripting() or input.is_meta:  # which have no autocast
+            return F.linear(input, self.weight, self.bias)
         with torch.autocast(input.device.type, enabled=False):
-            return super().forward(input.float())
+            return F.linear(input.float(), self.weight, self.bias)
 
 
 class WideLinear(nn.Linear):
@@ -20,7 +20,7 @@ class WideLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not input.is_cpu or input.dim() != 2 or self.bias is None:
-            return super().forward(input)
+            return F.linear(input, self.weight, self.bias)
         return torch.addmm(self.bias.unsqueeze(1), self.weight, input.T).T
 
 

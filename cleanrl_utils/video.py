@@ -44,8 +44,8 @@ def is_recorded(episode: int) -> bool:
 class Recorder:
     """Writes occasional episodes to `folder`. A file gets its .mp4 name once it is complete."""
 
-    def __init__(self, folder: Path, enlarge: bool = True) -> None:
-        self.folder, self._enlarge = folder, enlarge
+    def __init__(self, folder: Path, enlarge: bool = True, fps: float = FPS) -> None:
+        self.folder, self._enlarge, self._fps = folder, enlarge, fps
         self.episode = 0
         self._encoder: Generator[None, Any, None] | None = None
         self._failed = False
@@ -70,7 +70,7 @@ class Recorder:
         encoder = imageio_ffmpeg.write_frames(
             str((self.folder / "recording.partial").absolute()),
             frame.shape[1::-1],
-            fps=FPS,
+            fps=self._fps,
             quality=None,
             macro_block_size=1,
             ffmpeg_log_level="error",
@@ -118,7 +118,7 @@ class RecordFirstEnv(gym.vector.VectorWrapper):
 
     def __init__(self, env: gym.vector.VectorEnv, run_name: str, episodes: float = np.inf) -> None:
         super().__init__(env)
-        self.recorder = Recorder(folder_of(run_name))
+        self.recorder = Recorder(folder_of(run_name), fps=env.metadata.get("video_fps") or FPS)
         self.episodes = episodes
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:

@@ -16,6 +16,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from forks import Forked, heed_signals
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import cleanrl_utils
@@ -76,16 +77,13 @@ def environment(**variables):
     return {**os.environ, "PYTHONPATH": path, "PATH": programs, **variables}
 
 
-def heed_signals():
-    """`nohup` and a shell's `&` have these ignored, which a child would inherit."""
-    for number in (signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, signal.SIG_DFL)
-
-
-def start(*arguments, **variables):
-    command = [sys.executable, *map(str, arguments)]
+def start(*arguments, fresh=False, **variables):
+    """Python with these arguments. `fresh` is for what needs an interpreter of its own."""
+    words = list(map(str, arguments))
+    if not fresh:
+        return Forked(words, environment(**variables))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(command, env=environment(**variables), preexec_fn=heed_signals, **pipes)
+    return subprocess.Popen([sys.executable, *words], env=environment(**variables), preexec_fn=heed_signals, **pipes)
 
 
 def finish(process, code=0):

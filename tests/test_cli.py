@@ -144,6 +144,22 @@ BAD = {
         ("--total-timesteps 1000", "1,024 steps"),
         ("--num-steps 1e9 --total-timesteps 1e12", "GB of memory.*lower --num-steps"),
     ],
+    "ppo_atari": [
+        ("--env-id CartPole-v1", "ppo.py plays any"),
+        ("--env-id my_game:Mine-v0", "ppo.py plays any"),
+        ("--noop-max -1", "--noop-max"),
+        ("--num-minibatches 7", "must divide"),
+    ],
+    "ppo_gym": [
+        ("--env-id Pendulum-v1", r"has the actions Box.*discrete actions"),
+        ("--env-id CartPol-v1", "Did you mean: `CartPole`"),
+        ("--env-id nonesuch:Game-v0", "No module named 'nonesuch'"),
+        ("--env-id ALE/Pong-v5", "use ppo_atari.py"),
+        ("--env-id coinrun", "use ppo_procgen.py"),
+        ("--env-kwargs size=8", "takes a JSON object"),
+        ("--env-kwargs '{\"size\": 8}'", "unexpected keyword argument 'size'"),
+        ("--num-steps 1e11 --total-timesteps 1e13", "GB of memory.*lower --num-steps"),
+    ],
     "ppo_lstm": [
         ("--num-minibatches 128", "must divide the 64 games"),
         ("--network mlp", "impala, cnn, flat"),
@@ -152,6 +168,7 @@ BAD = {
         ("--lstm-size 1e6", "GB of memory.*lower --lstm-size"),
     ],
     "ppo": [
+        ("--env-id Acrobot-v1", "ppo.py plays any"),
         ("--env-id starpilt", "did you mean starpilot"),
         ("--env-id PongNoFrameskip-v4", "use dqn_atari.py"),
         ("--distribution-mode memory", "it has easy, hard, extreme"),

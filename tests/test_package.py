@@ -29,7 +29,7 @@ def test_no_module_imports_itself_by_way_of_others():
 
 def test_a_plain_run_loads_no_code_for_graphs_wandb_video_models_or_uploads():
     code = "import json, sys, dqn_atari; dqn_atari.main(); print(json.dumps(list(sys.modules)))"
-    loaded = set(json.loads(python("-c", code, *words("dqn")[1:]).splitlines()[-1]))
+    loaded = set(json.loads(python("-c", code, *words("dqn")[1:], fresh=True).splitlines()[-1]))
     unused = ["accelerate.cuda_graphs", "accelerate._trace", "run._wandb", "video", "storage.models", "huggingface"]
     assert {f"cleanrl_utils.{name}" for name in unused} <= FILES.keys() - loaded
     assert "cleanrl_utils.run" in loaded and not {"wandb", "huggingface_hub", "stable_baselines3"} & loaded

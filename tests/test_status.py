@@ -167,5 +167,5 @@ def test_released_runs_have_a_status_and_a_score(version, capsys):
 
 
 def test_it_imports_no_large_library():
-    output = python("-X", "importtime", "-m", "cleanrl_utils.status", write_run("a"))
+    output = python("-X", "importtime", "-m", "cleanrl_utils.status", write_run("a"), fresh=True)
     assert "1 finished" in output and not re.search(r"\| +(torch|pyarrow|matplotlib|gymnasium|tqdm)$", output, re.M)

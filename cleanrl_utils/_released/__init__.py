@@ -53,6 +53,9 @@ PLAYERS = {
     "c9f959a3a6ad9967",
 }
 
+# What a model from before one of these flags was trained with, where that is not the flag's default.
+FORMER_FLAGS = {"grey_first": False}
+
 
 class _Alias:
     """Loads an old path as the very module that it has become."""

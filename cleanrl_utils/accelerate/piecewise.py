@@ -27,10 +27,13 @@ class PiecewiseSequential(nn.Sequential):
         self._calls, self._cause = 0, ""
 
     def forward(self, input: Tensor) -> Tensor:
-        is_large = len(input) > PIECE_SIZE and _transfer.on_host(input)
-        if is_large and torch.is_grad_enabled() and not input.requires_grad and not self._cause:
-            return self._in_pieces(input)
-        return super().forward(input)
+        if not torch.jit.is_scripting():
+            is_large = torch.is_grad_enabled() and not torch.compiler.is_exporting() and len(input) > PIECE_SIZE
+            if is_large and _transfer.on_host(input) and not input.requires_grad and not self._cause:
+                return self._in_pieces(input)
+        for layer in self:
+            input = layer(input)
+        return input
 
     @torch.compiler.disable
     def _in_pieces(self, input: Tensor) -> Tensor:

@@ -9,11 +9,9 @@ from typing import Any, Literal
 
 import torch
 
-from cleanrl_utils import checks, config, contract, scores, video
-from cleanrl_utils._released import adapters
-from cleanrl_utils.enjoy._finding import find_model, script_for
+from cleanrl_utils import agent, scores, video
 from cleanrl_utils.enjoy.window import Window
-from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.envs import _require_pictures, _suites, atari
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, _loop
 from cleanrl_utils.scores import stats
@@ -76,21 +74,15 @@ def enjoy(args: Args) -> Evaluation:
         video.require_ffmpeg()
         files.require_writable(video.folder_of(""), "--inspect" if args.inspect else "--capture-video")
     model, copy = find_model(args)
+    if args.run_dir:
+        print(f"Playing {models._which(model)}.")
+    device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
+    player = agent.Agent(model, copy, args.script, device, _given(args))
+    script, settings, network = player._script, player.args, player.network
+    if args.capture_video or args.inspect or args.render:
+        _require_pictures(player._envs)
 
-    with ExitStack() as stack:
-        module = stack.enter_context(_sources.imported(*script_for(args.script, model, copy)))
-        script = contract._script(adapters.adapted(vars(module), model.flags))
-        settings = settings_for(args, script, model, str(model.algorithm))
-        envs = stack.enter_context(closing(script.make_envs(_loop.for_evaluation(settings), [0])))
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(model.flags.get("seed", 0))  # for anything that the network draws once and does not save
-            network = script.make_network(settings, envs)
-        models.load_into(network, model)
-        network.to("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-        if "seed" not in model.flags and "ale/" in settings.env_id.lower():
-            print(f"warning: CleanRL steps {settings.env_id} 16 frames at a time, and this plays 4.")
-            print("A model that CleanRL trained on that id will not score as it did there.")
-
+    with player._code, ExitStack() as stack:
         name = f"{files.safe_name(settings.env_id)}__enjoy__{settings.seed}__{int(time.time())}"
         video_name = name if args.capture_video else None
         show = stack.enter_context(closing(Window(settings.env_id))).show if args.render else None
@@ -112,10 +104,42 @@ def enjoy(args: Args) -> Evaluation:
     return evaluation
 
 
+def find_model(args: Args) -> tuple[models.Model, Path | None]:
+    """The model, with all that is known of its flags, and the local copy of the script that trained it."""
+    sources = [args.run_dir, args.model_path, args.hf_repository or args.hf_entity]
+    local = args.run_dir or args.model_path
+    require(
+        sum(map(bool, sources)) == 1 or (not local and args.env_id),
+        "give one of --run-dir, --model-path and --hf-repository",
+    )
+    require(args.run_dir or args.snapshot is None, "--snapshot needs --run-dir")
+    if local:
+        return agent._on_disk(_console.path(local), args.snapshot)
+    from cleanrl_utils import huggingface
+
+    entity = args.hf_entity or "cleanrl"
+    if args.hf_repository:
+        repo_ids = [args.hf_repository if "/" in args.hf_repository else f"{entity}/{args.hf_repository}"]
+    else:
+        require(args.env_id, "--hf-entity needs --env-id; or give --hf-repository")
+        exp_name, seed = args.exp_name or "dqn_atari", 1 if args.seed is None else args.seed  # CleanRL's defaults
+        repo_ids = huggingface._repo_ids(entity, str(args.env_id), exp_name, seed)
+    return agent._on_hub(repo_ids, args.exp_name), None
+
+
 def find_script(args: Args, model: models.Model, copy: Path | None) -> Any:
     """The script that plays `model`, as a module."""
-    with _sources.imported(*script_for(args.script, model, copy)) as module:
-        return module
+    return _sources.Imported(*agent._script_for(args.script, model, copy, args.env_id)).module
+
+
+def settings_for(args: Args, script: Any, model: models.Model, algorithm: str) -> Any:
+    """The script's `Args` for playing `model`."""
+    return agent._settings(script, model, algorithm, _given(args))
+
+
+def _given(args: Args) -> dict[str, Any]:
+    shared = ("env_id", "seed", "eval_episodes", "eval_epsilon", "max_episode_frames", *LEVEL_FLAGS)
+    return {name: getattr(args, name) for name in shared if getattr(args, name) is not None}
 
 
 def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
@@ -127,29 +151,6 @@ def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
     return f"{str(model.algorithm or 'An agent').replace('_', '-').upper()} plays {title}", ", ".join(
         filter(None, facts)
     )
-
-
-def settings_for(args: Args, script: Any, model: models.Model, algorithm: str) -> Any:
-    """The script's `Args`: its defaults, then the model's flags, then the ones given here."""
-    names = {field.name for field in dataclasses.fields(script.Args)}
-    shared = ("env_id", "seed", "eval_episodes", "eval_epsilon", "max_episode_frames", *LEVEL_FLAGS)
-    given = {name: getattr(args, name) for name in shared if getattr(args, name) is not None}
-    for name in given:
-        require(name in names, f"{config.flag(name)} does not apply to this model, whose script has no such flag")
-    require(args.env_id or "env_id" in model.flags, f"{model.path} does not say which game it plays; give --env-id")
-    if args.distribution_mode == "exploration":  # one fixed level, whatever the run trained on
-        given = {"num_levels": 0} | given
-    if given.get("num_levels") == 0:
-        given = {"start_level": 0} | given
-    settings = script.Args(**config._typed_flags(script.Args, model.flags | given))
-    contract._require_flags(settings, "env_id", "seed", "eval_episodes")
-    checks.between(settings, 0, 2**32 - 1, "seed")
-    checks.between(settings, 1, 1_000_000, "eval_episodes")
-    checks.between(settings, 0, 1, *{"eval_epsilon"} & names)
-    if args.max_episode_frames is not None:
-        atari.Protocol.of(vars(settings)).check()
-    models.require_made_for(model, algorithm, settings.env_id)
-    return settings
 
 
 def report(evaluation: Evaluation, algorithm: str, settings: Any, json_path: str | None) -> None:
@@ -169,7 +170,9 @@ def _describe(evaluation: Evaluation, settings: Any, heading: str) -> dict[str, 
         print(f"{heading}: {'the one level' if mode == 'exploration' else ids}, in {mode} mode")
     for i, (score, length, cut) in enumerate(zip(evaluation.returns, evaluation.lengths, evaluation.cut, strict=True)):
         level = f", level {evaluation.levels[i]}" if evaluation.levels else ""
-        print(f"episode {i}: return {score:g}, length {length}{level}{' (cut at the frame cap)' if cut else ''}")
+        print(
+            f"episode {i}: return {score:g}, length {length}{level}{f' (cut at the {evaluation.limit})' if cut else ''}"
+        )
     interval = stats.interval([evaluation.returns], stats.mean)
     print(f"{settings.env_id}: {dataclasses.replace(evaluation, held_out=None)}")
     if interval:

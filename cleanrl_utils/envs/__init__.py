@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from cleanrl_utils.errors import require
+
 
 def finished_episodes(infos: dict[str, Any]) -> list[tuple[float, int]]:
     """The return and length of each episode that a vector step finished."""
@@ -24,7 +26,25 @@ def recorded(envs: Any, video_name: str | None) -> Any:
         return envs
     from cleanrl_utils import video
 
+    _require_pictures(envs)
     return (video.RecordFirstEnv if hasattr(envs, "num_envs") else video.RecordVideo)(envs, video_name)
+
+
+def _require_pictures(envs: Any) -> None:
+    require(envs.render_mode, 'this game gives no pictures to record or show; add "rgb_array" to its render_modes')
+
+
+def _seeded(envs: Any, seeds: list[int]) -> Any:
+    """`envs`, whose first `reset` takes `seeds` unless it is given others. Their random actions follow those too."""
+
+    def reset(*, seed: Any = None, **options: Any) -> Any:
+        del envs.reset
+        return envs.reset(seed=seeds if seed is None else seed, **options)
+
+    envs.reset = reset
+    envs.action_space.seed(seeds[0])
+    envs.single_action_space.seed(seeds[0])
+    return envs
 
 
 def _layers(env: Any) -> list[Any]:

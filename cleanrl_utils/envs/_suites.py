@@ -13,12 +13,13 @@ class Suite(NamedTuple):
     max_steps: int  # beyond the games' own time limits
     has_lives: bool  # so that the end of a learning episode may not be the end of the game
     scale: str  # how its scores are normalised
+    limit: str = "frame cap"  # what cuts a game
 
 
 MAX_ATARI_STEPS = (108_000 - 30) // 4
 ATARI = Suite("Atari", 16, 1, MAX_ATARI_STEPS, True, "human-normalised, with the table of google-deepmind/dqn_zoo")
 PROCGEN = Suite("Procgen", 128, 128, 10_000, False, "range-normalised, with the table of openai/train-procgen")
-OTHER = Suite("other", 16, 1, 100_000, False, "")
+OTHER = Suite("other", 16, 1, 100_000, False, "", "time limit")
 
 
 def identify(env_id: str) -> tuple[Suite, str]:

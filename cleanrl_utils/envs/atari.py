@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, SupportsFloat
@@ -21,8 +22,9 @@ FRAME_SKIP = 4
 MAX_FRAMES = 108_000
 MAX_STEPS = (MAX_FRAMES - NOOP_MAX) // FRAME_SKIP  # whole steps, so that a cut game has a true last frame
 ENV_BYTES = 5_000_000  # memory per emulator, roughly
+_LARGEST_PENALTY = -50_000  # no game takes so much at once
 # Digests of the versions of `make_env`'s thunk that the tests hold against `AtariPool`, step by step.
-_IMITATED = {"0c18942b", "2e7ce908", "c6d75b7b", "5f08c909"}  # 5925741's, 66af77f's, DQN's, Rainbow's
+_IMITATED = {"0c18942b", "2e7ce908", "fa45d386"}  # 5925741's, 66af77f's and today's
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
@@ -36,10 +38,16 @@ class Protocol(NamedTuple):
     noop_max: int = NOOP_MAX
     full_action_space: bool = False
     max_episode_frames: int = MAX_FRAMES
+    grey_first: bool = False  # what a model knows if it does not say; the scripts' own default is True
 
     @classmethod
     def of(cls, flags: dict[str, Any]) -> "Protocol":
         return cls(**{name: flags[name] for name in cls._fields if name in flags})
+
+    @property
+    def rules(self) -> dict[str, Any]:
+        """Those that make scores comparable."""
+        return {name: value for name, value in self._asdict().items() if name != "grey_first"}
 
     @property
     def noops(self) -> int:
@@ -70,7 +78,13 @@ def make_game(
     game = atari_game(env_id)
     options: dict[str, Any] = {"repeat_action_probability": game.sticky_actions, "full_action_space": full_action_space}
     options |= {"obs_type": "grayscale" if grey else "rgb", "max_num_frames_per_episode": max_frames}
-    return gym.make(f"ALE/{game.name}-v5", frameskip=1, render_mode="rgb_array", **options)
+    env = gym.make(f"ALE/{game.name}-v5", frameskip=1, render_mode="rgb_array", **options)
+    return gym.wrappers.TransformReward(env, _unwrapped_score)
+
+
+def _unwrapped_score(reward: Any) -> Any:
+    """Where a game's counter wraps, as UpNDown's does at a million, the emulator takes all those points away."""
+    return reward + 10 ** math.ceil(math.log10(-reward)) if reward < _LARGEST_PENALTY else reward
 
 
 def has_noop(env: gym.Env) -> bool:
@@ -235,6 +249,12 @@ class AtariPool(PoolEnv):
             truncations,
             infos,
         )
+
+    def _advance(self, actions: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
+        state = super()._advance(actions, ids)
+        if min(rewards := state["reward"].tolist()) < _LARGEST_PENALTY:
+            state["reward"][:] = list(map(_unwrapped_score, rewards))
+        return state
 
     def _begin_life(self, ids: np.ndarray, actions: tuple[int, ...], infos: dict[str, Any]) -> None:
         for action in actions:

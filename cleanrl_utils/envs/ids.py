@@ -73,16 +73,25 @@ def _procgen_name(env_id: str) -> str:
     return re.sub(r"^(?:procgen:)?procgen-(\w+)-v0$", r"\1", env_id.lower())
 
 
+def _refuse_if_foreign(env_id: str, kind: str) -> None:
+    import gymnasium as gym
+
+    module, _, name = env_id.rpartition(":")
+    if module not in ("", "ale_py", "procgen") or name in gym.registry:
+        raise UsageError(f"--env-id {env_id} is not {kind} game; ppo.py plays any Gymnasium game with discrete actions")
+
+
 def atari_game(env_id: str) -> AtariGame:
     key, form = _split_atari(env_id)
     roms = _atari_roms()
     if key not in roms:
         if _procgen_name(env_id) in PROCGEN_MODES:
             raise UsageError(f"--env-id {env_id} is a Procgen game; use ppo_procgen.py")
+        _refuse_if_foreign(env_id, "an Atari")
         # A hint mends the game's name and keeps the rules. Where the id leaves those in doubt, it offers both.
         spelled = _FORMS[form][0] if form in _FORMS and not re.search(r"\W|v\d", key) else _EITHER_FORM
         advice = {known: spelled.replace("*", AtariGame(rom, 0).name) for known, rom in roms.items()}
-        hint = _nearest(key, advice, "try one such as Breakout or Pong")
+        hint = _nearest(key, advice, "try one such as Breakout or Pong, or ppo.py for other games")
         raise UsageError(f"--env-id {env_id!r} is not an Atari game; {hint}")
     if form not in _FORMS:
         raise UsageError(
@@ -96,7 +105,8 @@ def procgen_game(env_id: str) -> str:
     if name in PROCGEN_MODES:
         return name
     if _split_atari(env_id)[0] in _atari_roms():
-        raise UsageError(f"--env-id {env_id} is an Atari game; use dqn_atari.py")
+        raise UsageError(f"--env-id {env_id} is an Atari game; use dqn_atari.py or ppo_atari.py")
+    _refuse_if_foreign(env_id, "a Procgen")
     advice = {game: game for game in PROCGEN_MODES}
     for game in PROCGEN_MODES:  # EnvPool's ids, such as CoinrunHard-v0, hold the mode too
         modes = ("easy", "hard", "extreme", "memory", "exploration")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils import seeding
-from cleanrl_utils.errors import require
+from cleanrl_utils.errors import Diverged, require
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Evaluation:
     """The same on levels that training never saw, where there are any."""
     levels: list[int] = field(default_factory=list)
     """The id of each episode's level, in Procgen."""
+    limit: str = field(default="frame cap", compare=False)
+    """What cuts a game, in words."""
 
     @property
     def mean(self) -> float:
@@ -48,7 +50,7 @@ class Evaluation:
     def __str__(self) -> str:
         text = f"mean return {self.mean:.2f} +/- {np.std(self.returns):.2f} over {len(self.returns)} episodes"
         if any(self.cut):
-            text += f" ({sum(self.cut)} cut at the frame cap)"
+            text += f" ({sum(self.cut)} cut at the {self.limit})"
         if self.held_out:
             text += f"; held-out levels {self.held_out.mean:.2f}, gap {self.mean - self.held_out.mean:.2f}"
         return text
@@ -75,6 +77,16 @@ def playing(network: nn.Module) -> Iterator[torch.device]:
             for buffer, values in buffers:
                 buffer.data.copy_(values)
             seeding.set_states(random_states, device)
+
+
+def _finite_outputs() -> Any:
+    """Inside, a layer that gives NaN or infinity is divergence. Minus infinity is not, since masks are made of it."""
+
+    def check(layer: nn.Module, _inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point() and not (output < torch.inf).all():
+            raise Diverged(f"the output of the network's {type(layer).__name__} is not finite")
+
+    return nn.modules.module.register_module_forward_hook(check)
 
 
 def _act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:

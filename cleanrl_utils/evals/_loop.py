@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from cleanrl_utils import seeding
 from cleanrl_utils.envs import _reports, _suites, procgen, recorded
 from cleanrl_utils.envs.pool import PoolEnv
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import Evaluation, _act, playing
+from cleanrl_utils.evals import Evaluation, _act, _finite_outputs, playing
 from cleanrl_utils.system import signals
 from cleanrl_utils.system._console import say
 
+_CHECK_EVERY = 64  # steps, since a check waits for each layer
 _LINE_SECONDS = 30  # between lines of progress
 Show = Callable[[Any], None]
 Watch = Callable[[Any, np.ndarray, np.ndarray, float], None]  # the games, observations, actions and the last raw reward
@@ -68,7 +69,7 @@ def play(
     require(args.eval_episodes >= 1, f"--eval-episodes must be 1 or more, not {args.eval_episodes}")
     suite, args = suite or _suites.of(args), for_evaluation(args)
     seeds = seeding.derive(args.seed, args.eval_episodes, "evaluation")
-    evaluation, at_once = Evaluation(), 1 if show else suite.games_at_once
+    evaluation, at_once = Evaluation(limit=suite.limit), 1 if show else suite.games_at_once
     last_line = time.monotonic()
     for first in range(0, len(seeds), at_once):
         own_seeds, tables = seeds[first : first + at_once], []
@@ -110,7 +111,8 @@ def _play_out(
         rows = [(table.obs[table.going], table.games[table.going], table.firsts[table.going]) for table in tables]
         obs, games, firsts = map(np.concatenate, zip(*rows, strict=True))
         yield len(games)
-        actions = _act(policy, torch.from_numpy(obs).to(device), games, firsts)
+        with _finite_outputs() if tables[0].lengths.max() % _CHECK_EVERY == 0 else nullcontext():
+            actions = _act(policy, torch.from_numpy(obs).to(device), games, firsts)
         if watch and first.going[0]:
             earlier, score = score, first.score()
             watch(first.envs, obs, actions, score - earlier)

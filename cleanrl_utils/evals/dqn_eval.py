@@ -37,10 +37,12 @@ def evaluate(
 ) -> list[float]:
     """The scores of `eval_episodes` whole games. The first is recorded in `videos/{run_name}/`."""
     model = models.read(model_path)
-    if (protocol := Protocol.of(model.flags)) != Protocol():
-        has_rules = "protocol" in inspect.signature(make_env).parameters
-        require(has_rules, f"{model.path} was trained under other rules, so make_env must take a `protocol`")
+    protocol = Protocol.of(model.flags)
+    if "protocol" in inspect.signature(make_env).parameters and protocol != Protocol():
         make_env = functools.partial(make_env, protocol=protocol)  # type: ignore[call-arg]
+    else:
+        is_standard = protocol.rules == Protocol().rules
+        require(is_standard, f"{model.path} was trained under other rules, so make_env must take a `protocol`")
     network = load(model, make_env, env_id, Model).to(device)
     video_name, more_steps = run_name if capture_video else None, max(0, protocol.max_steps - Protocol().max_steps)
     evaluation = play(network, make_env, env_id, eval_episodes, seed, epsilon, video_name, more_steps=more_steps)

@@ -111,7 +111,7 @@ def push_to_hub(
     model = models.read(models.path_in(folder, args.exp_name))
     saved = _layout.read_config(folder) if (folder / _layout.CONFIG).exists() else {}
     script = _layout.script_copy(folder, saved) if saved else Path(sys.argv[0])
-    sources = _sources.collect(script) if script.suffix == ".py" and script.is_file() else {}
+    sources = _sources.collect(script, args.env_id) if script.suffix == ".py" and script.is_file() else {}
     recorded = _layout.newest_video(Path(video_folder_path)) if video_folder_path else None
     paths = {path.name: path for path in (model.path, folder / _layout.CONFIG, *_layout.event_files(folder))}
     if recorded or "written" not in saved or _layout.REPLAY in saved["written"]["outputs"]:  # not the user's own

@@ -38,7 +38,7 @@ def write(
     playing = {"hf_repository": repo_id} | {name: flags.get(name) for name in ("env_id", "seed", "eval_epsilon")}
     playing["eval_episodes"] = len(returns)
     download = shlex.join(["hf", "download", repo_id, script or "", *modules, "--local-dir", "downloaded"])
-    is_own = script and (edited or script.removesuffix(".py") not in SCRIPTS.values())
+    is_own = script and (edited or (modules and ":" in env_id) or script.removesuffix(".py") not in SCRIPTS.values())
     play = config.command_line(
         ["python", "-m", "cleanrl_utils.enjoy"], playing | {"script": f"downloaded/{script}" if is_own else None}
     )
@@ -49,7 +49,7 @@ def write(
         f"Trained with onefile-rl. Mean return **{result}** (standard deviation) over {len(returns)} whole episodes.",
     ]
     if _suites.identify(env_id)[0] is _suites.ATARI:
-        rules = _suites.rules(env_id) | atari.Protocol.of(flags)._asdict()
+        rules = _suites.rules(env_id) | atari.Protocol.of(flags).rules
         sections.append(
             "Protocol: " + markdown.escape(", ".join(f"{key} {value}" for key, value in rules.items())) + "."
         )

@@ -13,11 +13,8 @@ from cleanrl_utils.report.tables import Row
 from cleanrl_utils.system import _console, files, markdown
 
 FIGURES = ("curves_by_step", "curves_by_time", "aggregates", "normalized_curves", "profiles", "improvement")
-OUTPUTS = (
-    *(f"{name}.csv" for name in ("scores", "aggregates", "normalized_curves", "profiles", "improvement", "baselines")),
-    *(f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")),
-    "tables.tex",
-)
+_KINDS = ("png", "pdf", "csv")
+OUTPUTS = ("scores.csv", "baselines.csv", "tables.tex", *(f"{name}.{kind}" for name in FIGURES for kind in _KINDS))
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -46,9 +43,18 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         choices=["mean", "median", "iqm"],
         help="of the normalised curves (default: the mean on Procgen, the median on Atari)",
     )
+    add("--bins", type=int, default=_runs.BINS, help="points of a curve of returns; fewer are smoother (default: 40)")
+    add("--band", choices=list(_runs.BANDS), default="range", help="around the curves by game (default: range)")
+    add(
+        "--reference-scores",
+        type=_console.path,
+        metavar="FILE",
+        help="a CSV of game,low,high, to normalise other games",
+    )
     add("--width", type=float, default=_runs.WIDTH, help="of figures and tables, in inches (default: 5.5)")
     args = parser.parse(argv)
     require(args.last_steps is None or 1 <= args.last_steps < 1e18, "--last-steps must be 1 or more")
+    require(2 <= args.bins <= 1000, f"--bins must be from 2 to 1000, not {args.bins}")
     require(3 <= args.width <= 20, f"--width is in inches, from 3 to 20, not {args.width}")
     require(all(old and new.strip() and new.isprintable() for old, new in args.name), "--name takes a line of text")
     require(len(dict(args.name)) == len(args.name), "--name is given twice for one experiment")
@@ -64,11 +70,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def caveats(experiments: list[study.Experiment], rows: list[Row], score: str) -> list[str]:
     """Reasons to read the aggregates with care."""
-    lines = [
-        f"Not in the aggregates: {row['run_dir']} has no {'reference' if row[score] is not None else score} score"
-        for row in rows
-        if row["normalized"] is None
-    ]
+    lines = [f"Not in the aggregates: {row['run_dir']} has no {score} score" for row in rows if row[score] is None]
+    unknown = dict.fromkeys(row["game"] for row in rows if row[score] is not None and row["normalized"] is None)
+    lines += [f"Not in the aggregates: {game} has no reference score; see --reference-scores" for game in unknown]
     for experiment in experiments:
         seeds = {run.flags["seed"] for run in experiment.runs}
         for game, runs in experiment.games.items():
@@ -85,7 +89,9 @@ def _incomparable(experiments: list[study.Experiment], rows: list[Row], score: s
             for own, rival in zip(terms, rivals, strict=True):
                 own[_runs.EVALUATION_FLAG] = rival.runs[0].flags.get(_runs.EVALUATION_FLAG)
         if differing := [name for name, value in terms[0].items() if any(own.get(name) != value for own in terms)]:
-            lines.append(f"Not comparable: the {suite.name} experiments differ in {', '.join(differing)}")
+            lines.append(
+                f"Not comparable: the {suite.name} experiments differ in {', '.join(differing).replace('_', ' ')}"
+            )
     return lines
 
 
@@ -133,7 +139,7 @@ def _clear(out: Path) -> None:
     if (out / "report.md").exists():
         earlier = (out / "report.md").read_text(encoding="utf-8", errors="replace")
         metrics = re.findall(r"^!\[Metric\]\((metric_[\w.+-]+)\.png\)$", earlier, re.MULTILINE)
-        for name in (*OUTPUTS, *(f"{metric}.{kind}" for metric in metrics for kind in ("png", "pdf"))):
+        for name in (*OUTPUTS, *(f"{metric}.{kind}" for metric in metrics for kind in _KINDS)):
             (out / name).unlink(missing_ok=True)
 
 

@@ -147,7 +147,7 @@ def panels(sheet: Figure, lines: dict[str, list[Line]], x_label: str, y_label: s
         axes = sheet.add_subplot(grid[place])
         axes.set_title(wrapped(title.replace("_", " "), panel), fontsize=_POINTS - (count > 16))
         draw(axes, own, x_label == "Steps", ticks=max(2, min(6, int(panel * 2))))
-        if x_label != "Normalised score":
+        if not x_label.startswith("Normalised"):
             axes.set_xlim(left=0)
     sheet.supxlabel(x_label)
     sheet.supylabel(wrapped(y_label, rows * height))

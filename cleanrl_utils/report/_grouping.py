@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -218,14 +219,19 @@ def warnings(experiment: Experiment) -> list[str]:
             f"{name} {number}" for name, number in run.config.get("versions", {}).items() if name in _LIBRARIES
         )
 
+    def precision(run: Result) -> str:
+        used = re.search("fp32|tf32|bf16", run.config.get("device", ""))
+        return used[0] if used else run.flags.get("precision") or "fp32"
+
     def origin(run: Result) -> object:
         return run.flags.get("load_model")
 
     compare("code", lambda run: run.code, lambda run: run.script)
     compare("releases", releases, lambda run: f"{releases(run)} in {run.path}")
+    compare("precisions", precision, lambda run: f"{precision(run)} in {run.path}")
     compare("starting models", origin, origin)
     for run in experiment.runs:
-        for name, source in _sources.collect(run.script).items() if run.code else ():
+        for name, source in _sources.collect(run.script, run.flags["env_id"]).items() if run.code else ():
             for step, path in _sources.earlier_versions(run.path / name):
                 if step and _sources.digest(path.read_bytes()) != _sources.digest(source):
                     lines.append(f"Warning: {run.path} was resumed with other code; it began with {path.name}")

@@ -1,7 +1,7 @@
 """A run and an experiment as a report sees them, and the curves that they make."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +13,17 @@ from cleanrl_utils.scores import stats
 from cleanrl_utils.storage import _layout
 
 WIDTH = 5.5  # inches, of figures and tables unless another is asked for
-ATARI_RULES = atari.STANDARD._asdict()  # runs from before these flags existed had these values
+ATARI_RULES = atari.STANDARD.rules  # runs from before these flags existed had these values
 PROTOCOL_FLAGS = ("total_timesteps", "distribution_mode", "num_levels", *ATARI_RULES)
 EVALUATION_FLAG = "eval_epsilon"  # it changes evaluation scores, and no others
 Series = tuple[np.ndarray, np.ndarray]  # steps in ascending order, and a value at each
 BINS = 40
 MOST_POINTS = 100  # of a tag's curve
+BANDS = {
+    "range": "from the lowest seed to the highest",
+    "stderr": "of one standard error to each side",
+    "interval": "of the 95% bootstrap interval",
+}
 AGGREGATES = {"Mean": stats.mean, "Median": stats.median, "IQM": stats.iqm}
 
 
@@ -39,7 +44,9 @@ class Result:
     variant: Mapping[str, str] = field(default_factory=dict)  # in a sweep's grid
     config: Mapping[str, Any] = field(default_factory=dict)
     code: str | None = None  # a digest of the folder's copy of the script and its modules
+    evaluated: Series | None = None
     held_out: Series | None = None
+    bounds: tuple[float, float] | None = None  # from --reference-scores
     metrics: dict[str, Series] = field(default_factory=dict)
 
     @property
@@ -80,6 +87,8 @@ class Result:
         return ((evaluation.get("held_out") or {}) if held_out else evaluation).get("mean_return")
 
     def normalize(self, score: float) -> float | None:
+        if self.bounds:
+            return (score - self.bounds[0]) / (self.bounds[1] - self.bounds[0])
         return scores.normalized(score, self.flags["env_id"], self.flags.get("distribution_mode", ""))
 
 
@@ -124,11 +133,11 @@ class Curve(NamedTuple):
     band: Any = None  # rows of low and high
 
 
-def training(runs: list[Result], by_time: bool) -> tuple[np.ndarray, np.ndarray]:
+def training(runs: list[Result], by_time: bool, bins: int = BINS) -> tuple[np.ndarray, np.ndarray]:
     """Bin centres, and each run's mean return in each bin. Gaps are bridged; NaN is beyond a run's episodes."""
     end = min(run.summary["wall_time" if by_time else "global_step"] for run in runs)
-    edges = np.arange(BINS + 1) * end / BINS
-    centres, rows = (edges[:-1] + edges[1:]) / 2, np.full((len(runs), BINS), np.nan)
+    edges = np.arange(bins + 1) * end / bins
+    centres, rows = (edges[:-1] + edges[1:]) / 2, np.full((len(runs), bins), np.nan)
     for row, run in zip(rows, runs, strict=True):
         x, weights = (
             run.seconds if by_time else run.steps,
@@ -150,24 +159,38 @@ def aligned(series: list[Series]) -> tuple[np.ndarray, np.ndarray]:
     return x, np.array([np.interp(x, steps, values, left=np.nan, right=np.nan) for steps, values in series])
 
 
-def over_seeds(x: np.ndarray, rows: np.ndarray) -> Curve:
-    """The mean, and the lowest and highest seed. It covers only where all have values, so that none drops in or out."""
+def over_seeds(x: np.ndarray, rows: np.ndarray, band: str = "range") -> Curve:
+    """The mean, and one of `BANDS`. It covers only where all seeds have values, so that none drops in or out."""
     rows = rows[~np.isnan(rows).all(1)]
     whole = ~np.isnan(rows).any(0) & bool(len(rows))
-    rows = rows[:, whole]
-    return Curve(x[whole], rows.mean(0), [rows.min(0), rows.max(0)]) if whole.any() else Curve(x[:0], x[:0])
+    if not whole.any():
+        return Curve(x[:0], x[:0])
+    x, rows = x[whole], rows[:, whole]
+    mean = rows.mean(0)
+    if len(rows) == 1:
+        return Curve(x, mean)
+    if band == "stderr":
+        error = rows.std(0, ddof=1) / len(rows) ** 0.5
+        return Curve(x, mean, [mean - error, mean + error])
+    return Curve(x, mean, [rows.min(0), rows.max(0)] if band == "range" else stats._band([rows.T], stats.mean))
 
 
-def normalized(experiment: Experiment, aggregate: str, held_out: bool) -> Curve | None:
+def normalized(experiment: Experiment, aggregate: str, split: str, bins: int) -> Curve | None:
     """The aggregate over all the games that have reference scores, where every run of them has a value."""
     runs = [run for run in experiment.runs if run.normalize(0) is not None]
-    series = [run.held_out for run in runs if run.held_out]
-    if not runs or (held_out and len(series) < len(runs)):
+    series: Any = [run.held_out if split == "held_out" else run.evaluated for run in runs]
+    if not runs or (split != "training" and None in series):
         return None
-    x, rows = aligned(series) if held_out else training(runs, by_time=False)
+    x, rows = training(runs, False, bins) if split == "training" else aligned(series)
     whole = ~np.isnan(rows).any(0)
     games: dict[str, list[Any]] = {}
     for run, row in zip(runs, rows[:, whole], strict=True):
         games.setdefault(run.game, []).append(run.normalize(row))
     values, function = [np.array(seeds).T for seeds in games.values()], AGGREGATES[aggregate]
     return Curve(x[whole], function(values), stats._band(values, function)) if whole.any() else None
+
+
+def scored(experiment: Experiment, paths: set[str]) -> Experiment:
+    """Without the runs that lack the chosen score, so that they shape no figure; unless all lack it."""
+    games = {game: [run for run in runs if str(run.path) in paths] for game, runs in experiment.games.items()}
+    return replace(experiment, games={game: runs for game, runs in games.items() if runs} or experiment.games)

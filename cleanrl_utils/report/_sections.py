@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from cleanrl_utils.report.tables import Row
 from cleanrl_utils.scores import stats
 from cleanrl_utils.system import files, markdown
 
-_INTERVAL = "the 95% stratified bootstrap interval, which needs two seeds of every game"
+_INTERVAL = "the 95% stratified bootstrap interval over seeds"
+SCORES = {"training": "training return", "evaluation": "evaluation return", "held_out": "held-out return"}
 _SPREAD = "The mean over n seeds ± their standard deviation."
 _THRESHOLDS = 101
 PREAMBLE = r"% Each report writes this anew. For \input in a document that has \usepackage{booktabs,tabularx}."
@@ -60,14 +62,20 @@ class Sections:
         self._experiments, self._rows, self._matches = experiments, rows, matches
         self._out, self._options = out, options
         self._names = [experiment.name for experiment in experiments]
-        self._suites = _runs.by_suite(experiments)
-        self._score = options.score.replace("_", "-")
+        scored = {row["run_dir"] for row in rows if row[options.score] is not None}
+        self._drawn = [_runs.scored(experiment, scored) for experiment in experiments]
+        self._suites = _runs.by_suite(self._drawn)
+        self._labels = Counter[str]()
+        self._score = SCORES[options.score]
         self.markdown: list[str] = []
         self.latex: list[str] = []
 
-    def _table(self, caption: str, header: list[str], body: list[list[str]]) -> None:
+    def _table(self, label: str, caption: str, header: list[str], body: list[list[str]]) -> None:
         self.markdown += [markdown.escape(caption), markdown.table(header, body)]
-        self.latex += latex_tables(caption, header, body, self._options.width)
+        for table in latex_tables(caption, header, body, self._options.width):
+            self._labels[label] += 1
+            key = f"{label}-{self._labels[label]}" if self._labels[label] > 1 else label
+            self.latex.append(table.replace("}\\smallskip\n", f"}}\\label{{tab:{key.replace('_', '-')}}}\\smallskip\n"))
 
     def _csv(self, name: str, rows: list[Row]) -> None:
         if rows:
@@ -84,41 +92,48 @@ class Sections:
     def aggregates(self) -> None:
         if rows := tables.aggregate_rows(self._rows, self._names):
             self._csv("aggregates", rows)
-            figures.aggregates(rows, self._names, self._out / "aggregates", self._options.width)
-            scales = "; ".join(suite.scale for suite in self._suites if suite.scale)
+            figures.aggregates(
+                rows, self._names, self._out / "aggregates", self._options.width, f"Normalised {self._score}"
+            )
+            scales = "; ".join(
+                dict.fromkeys(
+                    "normalised with the study's own reference scores" if run.bounds else run.suite.scale
+                    for experiment in self._drawn
+                    for run in experiment.runs
+                    if run.normalize(0) is not None
+                )
+            )
             self.markdown.append("## Aggregates")
-            caption = f"Aggregates of the {self._score} scores: {scales}. In brackets, {_INTERVAL}.{self._caveats}"
-            self._table(caption, *tables._aggregate_cells(rows))
+            caption = f"Aggregates of the {self._score}s: {scales}. In brackets, {_INTERVAL}.{self._caveats}"
+            self._table("aggregates", caption, *tables._aggregate_cells(rows))
             self.markdown.append("![Aggregates](aggregates.png)")
 
     def normalized_curves(self) -> None:
-        panels, rows = figures._Panels(self._names), []
-        titles = {}
+        panels, titles = figures._Panels(self._names), {}
+        seen = "training" if self._options.score == "training" else "evaluation"
         for suite, experiments in self._suites.items():
             chosen = self._options.aggregate or ("median" if suite is _suites.ATARI else "mean")
             aggregate = next(name for name in tables.AGGREGATES if name.lower() == chosen)
-            titles[suite.name] = f"{suite.name}: {aggregate if aggregate.isupper() else chosen} over games", aggregate
+            title = f"{aggregate} over {suite.name} games" if suite.scale else f"{aggregate} over games"
+            titles[suite.name] = title, aggregate
             for experiment in experiments:
-                for split, kind in (("training", None), ("held_out", HELD_OUT)):
-                    if curve := _runs.normalized(experiment, aggregate, kind is HELD_OUT):
-                        panels.add(titles[suite.name][0], experiment.name, curve, kind)
-                        rows += tables._curve_rows(
-                            curve, "step", experiment=experiment.name, split=split, aggregate=aggregate
-                        )
-        if rows:
-            for match, agent, name, kind in panels.published(self._matches):
+                for split, kind in ((seen, None), ("held_out", HELD_OUT)):
+                    curve = _runs.normalized(experiment, aggregate, split, self._options.bins)
+                    panels.add(title, experiment.name, curve, kind, split=split, aggregate=aggregate)
+        if panels.lines:
+            for match, agent, name, kind in panels.published(self._matches if seen == "training" else ()):
                 title, aggregate = titles[match.source.suite]
-                panels.add(title, name, match.normalized(agent, aggregate, kind is HELD_OUT), kind)
-            self._csv("normalized_curves", rows)
-            panels.save(self._out / "normalized_curves", self._options.width, "Steps", "Normalised score")
+                curve = match.normalized(agent, aggregate, kind is HELD_OUT)
+                panels.add(title, name, curve, kind, split="held_out" if kind else seen, aggregate=aggregate)
+            panels.save(self._out / "normalized_curves", self._options.width, "Steps", f"Normalised {SCORES[seen]}")
             self.markdown += [
                 "## Normalised curves",
-                f"Over the steps at which all the finished runs have a value. The band is {_INTERVAL}.",
+                f"Over the steps at which all the scored runs have a value. The band is {_INTERVAL}.",
                 "![Normalised curves](normalized_curves.png)",
             ]
 
     def profiles(self) -> None:
-        panels, rows = figures._Panels(self._names), []
+        panels = figures._Panels(self._names, "threshold")
         for suite, experiments in self._suites.items():
             scores = {e.name: list(tables.by_game(self._rows, e.name, "normalized").values()) for e in experiments}
             if every := [score for games in scores.values() for game in games for score in game]:
@@ -126,14 +141,14 @@ class Sections:
                 thresholds = np.linspace(low, high + (high == low), _THRESHOLDS)
                 for name in filter(scores.__getitem__, scores):
                     curve = _runs.Curve(thresholds, *stats._profile(scores[name], thresholds))
-                    panels.add(suite.name, name, curve)
-                    rows += tables._curve_rows(curve, "threshold", experiment=name)
-        if rows:
-            self._csv("profiles", rows)
-            panels.save(self._out / "profiles", self._options.width, "Normalised score", "Share of runs above it")
+                    panels.add(suite.name if suite.scale else "", name, curve, suite=suite.name)
+        if panels.lines:
+            panels.save(
+                self._out / "profiles", self._options.width, f"Normalised {self._score}", "Share of runs above it"
+            )
             self.markdown += [
                 "## Performance profiles",
-                f"The share of runs whose {self._score} score is above each value. The band is {_INTERVAL}.",
+                f"The share of runs whose {self._score} is above each value. The band is {_INTERVAL}.",
                 "![Performance profiles](profiles.png)",
             ]
 
@@ -145,11 +160,14 @@ class Sections:
         first: dict[str, Row] = {}
         for row in rows:
             first.setdefault(row["experiment"], row)
-        figures._improvement(list(first.values()), self._names, self._out / "improvement", self._options.width)
+        figures._improvement(
+            list(first.values()), self._names, self._out / "improvement", self._options.width, self._score
+        )
         self.markdown.append("## Probability of improvement")
         for rival in dict.fromkeys(row["over"] for row in first.values()):
             self._table(
-                f"The chance that a run has a higher {self._score} score than one of {rival}, on a game that both "
+                "improvement",
+                f"The chance that a run has a higher {self._score} than one of {rival}, on a game that both "
                 f"have played. A tie counts half. In brackets, {_INTERVAL}.{self._caveats}",
                 ["Experiment", "Games", "Probability"],
                 [
@@ -174,7 +192,7 @@ class Sections:
         for column, title in titles.items():
             header, body = tables._score_cells(*((self._rows, self._names) if column == "training" else apart), column)
             if body:
-                self._table(f"{title}. {_SPREAD}", header, body)
+                self._table(column, f"{title}. {_SPREAD}", header, body)
 
     def baselines(self) -> None:
         rows: list[Row] = []
@@ -191,7 +209,7 @@ class Sections:
             for split, title in titles.items():
                 if columns := match.scores(split == "held_out"):
                     caption = f"{title}, at {match.steps:,} steps. {_SPREAD} Published: {match.source.credit}."
-                    self._table(caption, ["Game", *columns], _beside(match, columns))
+                    self._table(f"published-{split}", caption, ["Game", *columns], _beside(match, columns))
                     rows += [
                         {
                             "experiment": name,
@@ -207,21 +225,22 @@ class Sections:
         self._csv("baselines", rows)
 
     def curves(self) -> None:
-        figures.curves(self._experiments, False, self._out / "curves_by_step", self._options.width, self._matches)
-        figures.curves(self._experiments, True, self._out / "curves_by_time", self._options.width)
+        width, bins, band = self._options.width, self._options.bins, self._options.band
+        figures.curves(self._drawn, False, self._out / "curves_by_step", width, self._matches, bins, band)
+        figures.curves(self._drawn, True, self._out / "curves_by_time", width, (), bins, band)
         self.markdown += [
             "## Curves",
-            "The mean over seeds, in a band from the lowest seed to the highest.",
+            f"The training return in each of {bins} bins: the mean over seeds, in a band {_runs.BANDS[band]}.",
             "![By step](curves_by_step.png)",
             "![By wall time](curves_by_time.png)",
         ]
 
     def metric(self, tag: str) -> None:
-        experiments = _runs.by_evaluation(self._experiments) if tag.startswith("eval/") else self._experiments
+        experiments = _runs.by_evaluation(self._drawn) if tag.startswith("eval/") else self._drawn
         name = f"metric_{files.safe_name(tag)}"
         if sum(files.safe_name(other).lower() == files.safe_name(tag).lower() for other in self._options.metric) > 1:
             name += f"-{hashlib.sha256(ascii(tag).encode()).hexdigest()[:6]}"
-        if figures._metric(experiments, tag, self._out / name, self._options.width):
+        if figures._metric(experiments, tag, self._out / name, self._options.width, self._options.band):
             self.markdown += [f"### {markdown.escape(tag)}", f"![Metric]({name}.png)"]
 
 

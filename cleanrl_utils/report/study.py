@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.report import _baselines, _grouping
-from cleanrl_utils.report._runs import MOST_POINTS, PROTOCOL_FLAGS, Experiment, Result, Series
+from cleanrl_utils.report._runs import BINS, MOST_POINTS, PROTOCOL_FLAGS, Experiment, Result, Series
 from cleanrl_utils.storage import _layout, _logs, _sources, _sweeps
 
 __all__ = ["PROTOCOL_FLAGS", "Experiment", "Result", "load"]
 
 _FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError)  # of one damaged run; UsageError is a ValueError
 _EVALUATION_KINDS = {"global_step": int, "split": object, "return": float}
-_HELD_OUT_TAG = "eval/test_levels_return"
-_GROUPS = 2000  # a multiple of the curves' bins, so that no group lies in two
+_GROUPS = 2000
 
 
 def load(folders: list[Path]) -> tuple[list[Experiment], list[str]]:
@@ -33,6 +33,8 @@ def load(folders: list[Path]) -> tuple[list[Experiment], list[str]]:
 def _load(options: argparse.Namespace, condensed: bool = False) -> tuple[list[Experiment], list[str]]:
     """All that can be refused is refused before the logs are read."""
     runs, problems = _find(options.folders, options.unfinished)
+    if condensed and options.reference_scores:
+        _give_bounds(runs, options.reference_scores)
     experiments = _grouping.group(runs, options)
     _require_logged(runs, options.metric)
     readable = set()
@@ -40,8 +42,13 @@ def _load(options: argparse.Namespace, condensed: bool = False) -> tuple[list[Ex
         try:
             _read_episodes(run, problems)
             if condensed:
-                _condense(run, [options.last_steps, _baselines.window(run) if options.baselines else None])
-            _read_held_out(run, problems)
+                _condense(
+                    run, [options.last_steps, _baselines.window(run) if options.baselines else None], options.bins
+                )
+            if options.score != "training":
+                run.evaluated = _read_evaluations(run, False, problems)
+            if run.flags.get("num_levels") or run.evaluation_score(held_out=True) is not None:
+                run.held_out = _read_evaluations(run, True, problems)
             _read_metrics(run, options.metric, problems)
             readable.add(run.path)
         except _FAULTS as error:
@@ -93,7 +100,7 @@ def _run(place: _sweeps.Place, summary: dict[str, float] | None) -> Result:
         config=saved,
     )
     if run.script.is_file():
-        run.code = _sources.digest(*_sources.collect(run.script).values())
+        run.code = _sources.digest(*_sources.collect(run.script, flags["env_id"]).values())
     numbers = {"global_step": run.summary["global_step"], "wall_time": run.summary["wall_time"]}
     numbers |= {"evaluation": run.evaluation_score() or 0, "held-out score": run.evaluation_score(held_out=True) or 0}
     for name, value in numbers.items():
@@ -133,10 +140,11 @@ def _ends_early(run: Result) -> bool:
     )
 
 
-def _condense(run: Result, windows: Iterable[int | None]) -> None:
+def _condense(run: Result, windows: Iterable[int | None], bins: int = BINS) -> None:
     """Keep only the means of neighbouring episodes. Scores over `windows`, and curves by step, stay exact."""
     if len(run.steps) > _GROUPS:
-        edges = np.searchsorted(run.steps, np.arange(_GROUPS) * run.summary["global_step"] / _GROUPS)
+        groups = _GROUPS - _GROUPS % bins  # so that none lies in two bins
+        edges = np.searchsorted(run.steps, np.arange(groups) * run.summary["global_step"] / groups)
         cuts = np.searchsorted(run.steps, [run._cut(window) for window in windows], "right")
         starts = np.setdiff1d([0, *edges, *cuts], len(run.steps))
         run.counts = np.diff(starts, append=len(run.steps))
@@ -169,22 +177,35 @@ def _read_metrics(run: Result, tags: Sequence[str], problems: list[str]) -> None
             run.metrics[tag] = _series(steps[finite], values[finite])
 
 
-def _read_held_out(run: Result, problems: list[str]) -> None:
+def _read_evaluations(run: Result, held_out: bool, problems: list[str]) -> Series | None:
     """A run from before `evaluations.csv`, or one that began then, has its evaluations in TensorBoard's files only."""
-    if not run.flags.get("num_levels") and run.evaluation_score(held_out=True) is None:
-        return
-    points = dict(zip(*_logged(run, _HELD_OUT_TAG), strict=True))
+    points = dict(zip(*_logged(run, "eval/test_levels_return" if held_out else "eval/mean_return"), strict=True))
     if (run.path / _layout.EVALUATIONS).exists():
         try:
             table = _logs.read(run.path / _layout.EVALUATIONS, _EVALUATION_KINDS)
-            test = table[table["split"] == "test"]
-            points |= dict(zip(*_means(test["global_step"], test["return"], test["global_step"]), strict=True))
+            own = table[table["split"] == ("test" if held_out else "train")]
+            points |= dict(zip(*_means(own["global_step"], own["return"], own["global_step"]), strict=True))
         except UsageError as error:
             problems.append(f"Passed over: {error}")
-    if (final := run.evaluation_score(held_out=True)) is not None:
+    if (final := run.evaluation_score(held_out)) is not None:
         points[run.summary["global_step"]] = final
-    if finite := [point for point in points.items() if np.isfinite(point[1])]:
-        run.held_out = _series(*np.array(finite, float).T)
+    finite = [point for point in points.items() if np.isfinite(point[1])]
+    return _series(*np.array(finite, float).T) if finite else None
+
+
+def _give_bounds(runs: list[Result], path: Path) -> None:
+    """A game is named as in `--env-id`, with or without its module."""
+    bounds: dict[str, tuple[float, float]] = {}
+    for game, low, high in _logs.read(path, {"game": object, "low": float, "high": float}).tolist():
+        require(
+            -math.inf < low < high < math.inf, f"{path}: {game} needs a finite low below its high, not {low} and {high}"
+        )
+        require(
+            bounds.setdefault(_suites.identify(game.strip())[1], (low, high)) == (low, high), f"{path} has {game} twice"
+        )
+    for run in runs:
+        if run.normalize(0) is None:
+            run.bounds = bounds.get(run.game) or bounds.get(run.game.rpartition(":")[2])
 
 
 def _require_logged(runs: list[Result], tags: Sequence[str]) -> None:

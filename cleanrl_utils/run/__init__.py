@@ -20,6 +20,7 @@ from torch import nn
 
 from cleanrl_utils import config, contract, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
+from cleanrl_utils.envs import _seeded
 from cleanrl_utils.errors import Diverged, RunError, Stopped, UsageError, require
 from cleanrl_utils.evals import Evaluation
 from cleanrl_utils.run import _audit, tracking
@@ -115,6 +116,10 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._failed = error is not None
+        if (
+            self.logs
+        ):  # the caller's frame refers to the run, and would keep a replay buffer until the collector came by
+            self._cleanup.callback(self._parts.forget_variables)
         if isinstance(error, Diverged) and self._checkpoints:
             step = self._checkpoints.saved_step
             kept = "" if step is None else f" The checkpoint from step {step:,} is kept."
@@ -141,20 +146,25 @@ class Run:
     def path(self) -> Path:
         return self._folder.path
 
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The contents of `summary.json`; empty before the run has finished, and on the other ranks."""
+        return (_layout.read_summary(self.path) if self.is_main else None) or {}
+
     def say(self, message: str) -> None:
         """Print a line, once for all ranks."""
         if self.is_main:
             _console.say(message)
 
     def make_envs(self) -> Any:
-        """This rank's games, from the script's `make_envs`. A resumed run gets new ones."""
+        """This rank's games, from the script's `make_envs`. Their first `reset` is seeded, anew on a resume."""
         require(self._script, "pass the script's globals() to Run, in place of its path")
         if self.finished:
             raise _AlreadyFinished
         seeds = self.env_seeds()
         self._envs = self._games.enter_context(closing(self._script.make_envs(self.args, seeds, self.video_name)))
         _audit.require_fit_games(self._envs, len(seeds))
-        return self._envs
+        return _seeded(self._envs, seeds)
 
     def make_network(self, envs: Any) -> Any:
         """The script's `make_network`, on the device and with any `--load-model`."""
@@ -199,7 +209,7 @@ class Run:
         checkpoints.restore(state)
         self._checkpoints = checkpoints
         distributed.on_main(self._open_logs)
-        step, episodes = self.count.global_step, len(self._folder.episodes)
+        step, episodes = self.count.global_step, self._folder.episodes
         self._metrics = checkpoints.metrics = _Metrics(step, total_steps, state.get("seconds", {}), episodes, self.logs)
         if self.logs:
             self._cleanup.callback(self._metrics.progress.close)
@@ -219,6 +229,9 @@ class Run:
                 trial = _audit.Trial(self._script, args, self._parts.network, self._envs)
                 trial.require_no_memory_in_the_network()
                 trial.require_memory_to_be_passed()
+                with suppress(Diverged):  # a network that cannot take made-up observations is not tried on them later
+                    trial.require_finite()
+                    checkpoints.trial = trial
         if args.save_model or args.eval_every or getattr(args, "save_every", 0) or self._folder.saved:
             from cleanrl_utils.run._results import Results
 
@@ -231,6 +244,7 @@ class Run:
             from cleanrl_utils.run._wandb import WandbMirror
 
             mirror = WandbMirror(self.args, new_config, folder.script)
+            new_config["wandb_id"] = mirror.run.id  # a sweep's agent chooses its own
             self._cleanup.callback(lambda: mirror._finish(self.count.global_step, self._failed))
         self.say(f"Device: {self.accelerator}")
         self.say(f"Run folder: {self.path}")
@@ -346,6 +360,9 @@ class Run:
         self.logs.flush()
         seconds = self._metrics.seconds
         totals = {"wall_time": seconds.total(), "seconds": seconds, "logged_episodes": self._metrics.episodes}
+        totals["training_return"] = self._metrics.progress.recent_return()
+        if self.logs.mirror and totals["training_return"] is not None:
+            self.logs.mirror.log({"training_return": totals["training_return"]}, self.count.global_step)
         files.write_json(
             self.path / _layout.SUMMARY, config.plain_flags(self.count) | totals | {"evaluation": evaluation}
         )

@@ -1,6 +1,7 @@
 """Trials before training, which refuse the edits that would otherwise give a wrong result without a word."""
 
 import contextlib
+import copy
 import inspect
 import traceback
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ from torch import Tensor, nn
 
 from cleanrl_utils import config, contract, seeding
 from cleanrl_utils.envs import _layers
-from cleanrl_utils.errors import Stopped, UsageError, require
-from cleanrl_utils.evals import _act, playing
+from cleanrl_utils.errors import Diverged, Stopped, UsageError, require
+from cleanrl_utils.evals import _act, _finite_outputs, playing
 from cleanrl_utils.storage import _state
 from cleanrl_utils.system._console import first_line
 
@@ -70,7 +71,7 @@ def explaining(script: Any) -> Iterator[None]:
         yield
     except Stopped:  # the first checkpoint will see it
         pass
-    except UsageError:
+    except (UsageError, Diverged):
         raise
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script.__file__]
@@ -85,7 +86,8 @@ class Trial:
     """A few steps of the policy on made-up observations, which leave no trace."""
 
     def __init__(self, script: Any, args: Any, network: nn.Module, envs: Any) -> None:
-        self.script, self.args, self.network, self.space = script, args, network, envs.single_observation_space
+        self.script, self.args, self.network = script, args, network
+        self.space = copy.deepcopy(envs.single_observation_space)
         self.held: dict[str, Tensor] = {}  # what the network held after the first step, beside its parameters
 
     def outputs(self, *counts: int, disturb: str = "") -> list[Any]:
@@ -97,9 +99,12 @@ class Trial:
 
         with playing(self.network) as device, nn.modules.module.register_module_forward_hook(note):
             seeding.seed_everything(0)
+            self.space.seed(0)
             policy = self.script.make_policy(self.args, self.network, list(range(counts[0])))
             for step, count in enumerate(counts):
-                obs = torch.randint(256, (count, *self.space.shape)).numpy().astype(self.space.dtype)
+                obs = np.array([self.space.sample() for _ in range(count)])
+                if obs.dtype.kind == "f":
+                    obs = obs.clip(-1, 1)  # its bounds may be the largest floats
                 with torch.compiler.set_stance("force_eager"):
                     _act(
                         policy,
@@ -112,6 +117,10 @@ class Trial:
                     if disturb:
                         self.held[disturb].add_(1)
         return outputs
+
+    def require_finite(self) -> None:
+        with _finite_outputs():
+            self.outputs(2)
 
     def require_no_memory_in_the_network(self) -> None:
         """A tensor is per game if its shape follows their number, and a memory if the next step depends on it."""

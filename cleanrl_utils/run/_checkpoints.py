@@ -71,6 +71,9 @@ class Parts:
             if names := [name for name, value in held.items() if value is part]:
                 self._holders[key] = frame, key if key in names else names[0]
 
+    def forget_variables(self) -> None:
+        self._holders.clear()
+
     def now(self) -> dict[str, Any]:
         known = set(map(id, self._parts.values()))
         for key, (frame, name) in self._holders.items():
@@ -133,6 +136,7 @@ class Checkpoints:
     """
 
     metrics: _Metrics
+    trial: Any = None  # of the network's outputs, where there is one
 
     def __init__(self, folder: RunFolder, parts: Parts, count: SimpleNamespace, device: torch.device) -> None:
         self.folder, self.parts, self.count, self.device = folder, parts, count, device
@@ -205,6 +209,7 @@ class Checkpoints:
         step = state["counters"]["global_step"]
         if step != self.saved_step or again:
             self._require_finite(state)
+            self.require_sound_network()
             if self.metrics.logs:
                 self.metrics.logs._secure()
             self.store.folder = self.folder.path / _layout.CHECKPOINT  # which may have moved
@@ -212,6 +217,14 @@ class Checkpoints:
             self.saved_step = step
             self.folder._note(checkpoint=True)
         self._saved_at = time.perf_counter()
+
+    def require_sound_network(self) -> None:
+        """Finite weights can still be so large that the outputs are not."""
+        if not checkpoint.is_finite(list(self.parts.network.parameters())):
+            raise Diverged("the network is no longer finite")
+        if self.trial:
+            self.trial.network = self.parts.network
+            self.trial.require_finite()
 
     def _require_finite(self, state: dict[str, Any]) -> None:
         """Infinity is a value like any other in a tree or a mask, but not in what is learned."""

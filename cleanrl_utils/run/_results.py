@@ -15,12 +15,13 @@ import torch
 from torch import nn
 
 from cleanrl_utils import config, distributed
-from cleanrl_utils.errors import Diverged, UsageError
+from cleanrl_utils.envs import _suites
+from cleanrl_utils.errors import Diverged, UsageError, require
 from cleanrl_utils.evals import Evaluation, _loop
 from cleanrl_utils.run._audit import Trial, explaining
 from cleanrl_utils.run._checkpoints import Checkpoints
 from cleanrl_utils.run.tracking import Logs
-from cleanrl_utils.storage import _layout, _sources, checkpoint, models
+from cleanrl_utils.storage import _layout, _sources, models
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import files
 from cleanrl_utils.system._console import say
@@ -92,17 +93,19 @@ class Results:
         """Before the checkpoint of the same step, so that a resume never lacks one."""
         step, every = self.count.global_step, getattr(self.args, "save_every", 0)
         if every and step // every > self._snapshot_step // every:
-            if not checkpoint.is_finite(list(self.checkpoints.parts.network.parameters())):
-                raise Diverged("the network is no longer finite")
+            self.checkpoints.require_sound_network()
             self._snapshot_step = step
             self._try_writing({_layout.snapshot_name(step): self._model(str(step))})
 
     def evaluate(self, own_way: Callable[[str | None], Evaluation] | None, video_name: str | None) -> Evaluation:
         step, before = self.count.global_step, self.checkpoints.results
+        self.checkpoints.require_sound_network()
         if own_way:
             evaluation = own_way(video_name)
         else:
             evaluation = _loop.evaluate(self.script, self.args, self.checkpoints.parts.network, video_name)
+        if not math.isfinite(evaluation.mean):
+            raise Diverged(f"the evaluation's mean return is {evaluation.mean}")
         say(f"Evaluation at step {step:,}: {evaluation}")
         scalars = {"eval/mean_return": evaluation.mean}
         if evaluation.held_out:
@@ -199,12 +202,19 @@ def load_model(network: nn.Module, model: models.Model, folder: RunFolder, scrip
     """Apply `--load-model`, and say what it did."""
     args = folder.args
     notes = [f"Starting from {models._which(model)} in {args.load_model}."]
+    notes.append("Only its weights are loaded: the optimiser, the schedules and any scale of the rewards start again.")
     if getattr(args, "transfer", False):
-        return [*notes, models._transfer_into(network, model)]
+        notes.append(models._transfer_into(network, model))
+        suite, game = _suites.identify(trained_on := str(model.flags.get("env_id", args.env_id)))
+        if (suite, game) != _suites.identify(args.env_id) and suite is not _suites.PROCGEN:
+            notes.append(f"warning: it learned {trained_on}, where the same numbers may stand for other actions.")
+        if others := _flags_that_matter(script, args, model._replace(weights=network.state_dict()), envs):
+            notes.append(f"warning: its weights computed something else there, with {others}.")
+        return notes
     with _suggesting_transfer(args):
         models.load_into(network, model)
-        if script and envs and (others := _flags_that_matter(script, args, model, envs)):
-            raise UsageError(f"{model.path} is from another network, made with {config.command_line([], others)}")
+        others = _flags_that_matter(script, args, model, envs)
+        require(not others, f"{model.path} is from another network, made with {others}")
     players = {model.label.get("player"), _player(folder)}
     if len(players - {None}) > 1 and not all(map(models._is_stock, players)):
         notes.append(
@@ -213,8 +223,10 @@ def load_model(network: nn.Module, model: models.Model, folder: RunFolder, scrip
     return notes
 
 
-def _flags_that_matter(script: Any, args: Any, model: models.Model, envs: Any) -> dict[str, Any]:
+def _flags_that_matter(script: Any, args: Any, model: models.Model, envs: Any) -> str:
     """Those of the model's flags under which its weights compute something else, though every shape may fit."""
+    if not script:
+        return ""
 
     def outputs(**flags: Any) -> Any:
         with torch.random.fork_rng(devices=[]), contextlib.suppress(UsageError):
@@ -227,4 +239,6 @@ def _flags_that_matter(script: Any, args: Any, model: models.Model, envs: Any) -
     differing = {
         name: value for name, value in model.flags.items() if ours.get(name, value) != value and name != "seed"
     }
-    return {name: value for name, value in differing.items() if outputs(**{name: value}) != own_outputs}
+    return config.command_line(
+        [], {name: value for name, value in differing.items() if outputs(**{name: value}) != own_outputs}
+    )

@@ -33,7 +33,7 @@ class WandbMirror:
         self.run.define_metric("*", step_metric="global_step")
         self.run.define_metric("eval/episodic_return", step_metric="eval/episode")
         with tempfile.TemporaryDirectory() as folder:  # wandb walks the whole folder that it is given
-            _sources.write(_sources.collect(script), Path(folder))
+            _sources.write(_sources.collect(script, args.env_id, Path()), Path(folder))
             self.run.log_code(folder, name=f"source-{config['wandb_id']}")
         name = config["run_name"]
         self.video_folders = {"videos": _layout.VIDEOS / name, "eval/videos": _layout.VIDEOS / f"{name}-eval"}

@@ -35,6 +35,9 @@ class Progress:
             )
         self._samples = deque([(self._last_line, step)], maxlen=600)  # a second or more apart
 
+    def recent_return(self) -> float | None:
+        return sum(self.returns) / len(self.returns) if self.returns else None
+
     def update(self, step: int) -> None:
         self._step = step
         if time.monotonic() - self._samples[-1][0] >= 1:
@@ -54,7 +57,7 @@ class Progress:
         (then, first), (now, step) = self._samples[0], self._samples[-1]
         rate = (step - first) / max(now - then, 1e-9)
         left = timedelta(seconds=min(max(0, self.total - step) // rate, 1e12)) if rate else "?"
-        recent = f", return {sum(self.returns) / len(self.returns):.2f}" if self.returns else ""
+        recent = f", return {self.recent_return():.2f}" if self.returns else ""
         return f"step {step:,}/{self.total:,}, {rate:,.0f} steps/s, {left} left{recent}"
 
     def finish(self) -> None:
@@ -69,11 +72,13 @@ class Progress:
 class _Metrics:
     """Only rank 0 has `logs`, and shows progress."""
 
-    def __init__(self, step: int, total: int, seconds: dict[str, Any], episodes: int, logs: Logs | None) -> None:
+    def __init__(self, step: int, total: int, seconds: dict[str, Any], episodes: list[Any], logs: Logs | None) -> None:
         self.logs = logs
         self.progress: Any = logs and Progress(step, total)
+        if logs:
+            self.progress.returns.extend(score for _, score, _, _ in episodes)
         self.seconds: Any = Counter(seconds)  # by phase, over every start of this run
-        self.episodes = episodes  # how many have been written
+        self.episodes = len(episodes)  # how many have been written
         self.now = self._written_at = time.perf_counter()  # as of the last lap
         self._origin = self.now - self.seconds.total()
         self._waiting: list[tuple[int, float, int, float]] = []

@@ -72,6 +72,7 @@ class Logs:
 
     def close(self) -> None:
         self.flush()
+        self._before_writing = lambda: None
 
 
 class _Appender:

@@ -37,7 +37,7 @@ def is_as_written(path: Path) -> bool:
 
 
 def read(path: Path, kinds: Kinds = EPISODE, last: int = 0) -> np.ndarray:
-    """The wanted columns, in the order of the steps. With `last`, at least that many of the latest rows.
+    """The wanted columns, in the order of the first. With `last`, at least that many of the latest rows.
 
     A last row that a kill or a power cut left unfinished is not one.
     """
@@ -47,6 +47,7 @@ def read(path: Path, kinds: Kinds = EPISODE, last: int = 0) -> np.ndarray:
         raise UsageError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
     except OSError as error:
         raise UsageError(f"{path} cannot be read ({error.strerror})") from None
+    key = next(iter(kinds))
     if ",".join(kinds).startswith(text.strip()):
         return np.array([], list(kinds.items()))
     with contextlib.suppress(ValueError, KeyError):  # NumPy reads a plain file twenty times as fast
@@ -54,7 +55,7 @@ def read(path: Path, kinds: Kinds = EPISODE, last: int = 0) -> np.ndarray:
         types = [(name, kinds.get(name, object)) for name in header.split(",")]
         lines = rows.rsplit("\n", 2 * last)[-2 * last :] if last else rows.split("\n")  # enough to show their order
         table = np.loadtxt(lines, types, comments=None, delimiter=",", ndmin=1)
-        if (np.diff(table["global_step"]) >= 0).all() and '"' not in rows:
+        if (table[key][:-1] <= table[key][1:]).all() and '"' not in rows:
             return table[list(kinds)]
     try:
         table = np.array(_values(_cells(text, kinds), kinds), list(kinds.items()))
@@ -62,7 +63,7 @@ def read(path: Path, kinds: Kinds = EPISODE, last: int = 0) -> np.ndarray:
         raise UsageError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
     except csv.Error as error:
         raise UsageError(f"{path} is not a table ({error}); put back a copy") from None
-    return table[np.argsort(table["global_step"], kind="stable")]
+    return table[np.argsort(table[key], kind="stable")]
 
 
 class _BadCell(Exception):

@@ -1,15 +1,14 @@
 """A script's own code: the file and the modules beside it that it imports, and digests that tell versions apart."""
 
 import ast
-import contextlib
 import functools
 import hashlib
-import importlib
 import re
+import shutil
 import sys
 import tempfile
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -19,16 +18,24 @@ from cleanrl_utils.system import files
 Sources = dict[str, bytes]  # by path from the script's folder, the script first
 
 
-def collect(script: Path) -> Sources:
-    """Found by reading the imports, those inside functions too. Nothing is run."""
-    root, sources = script.parent, {script.name: script.read_bytes()}
-    waiting = [] if any(root.glob("*.dist-info")) else [Path(script.name)]  # an installed script lies among libraries
-    for importer in waiting:
-        for module in _imports(sources[importer.as_posix()], importer.parent.parts):
+def collect(script: Path, env_id: str = "", *folders: Path) -> Sources:
+    """Found by reading the imports, those inside functions too. Nothing is run.
+
+    The module of an id such as `my_game:MyGame-v0` counts as imported. It may also be in one of `folders`.
+    """
+    sources = {script.name: script.read_bytes()}
+    waiting = [(script.parent, _imports(sources[script.name], ()))]
+    if ":" in env_id:
+        game = _imports(f"import {env_id.partition(':')[0]}".encode(), ())
+        waiting += [(root, game) for root in (script.parent, *folders)]
+    for root, modules in waiting:
+        if any(root.glob("*.dist-info")):  # an installed script lies among libraries
+            continue
+        for module in modules:
             for path in (Path(*module, "__init__.py"), Path(*module).with_suffix(".py")):
                 if module[0] != "cleanrl_utils" and path.as_posix() not in sources and (root / path).is_file():
-                    sources[path.as_posix()] = (root / path).read_bytes()
-                    waiting.append(path)
+                    sources[path.as_posix()] = source = (root / path).read_bytes()
+                    waiting.append((root, _imports(source, path.parent.parts)))
     return sources
 
 
@@ -120,28 +127,32 @@ def _sha(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-@contextlib.contextmanager
-def imported(script: Path, sources: Sources) -> Iterator[ModuleType]:
-    """Run the script as a module. Of the files beside it, it can import `sources` and no other."""
-    local = {Path(name).parts[0].removesuffix(".py") for name in list(sources)[1:]}
+class Imported:
+    """The script, run as a `module`. Inside `with`, the modules beside it are those of `sources`, and no others."""
 
-    def take_local_modules() -> dict[str, ModuleType]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in local}
-
-    with tempfile.TemporaryDirectory() as folder:
-        write(dict(list(sources.items())[1:]), Path(folder))
-        namesakes = take_local_modules()
-        sys.path.insert(0, folder)
-        importlib.invalidate_caches()
+    def __init__(self, script: Path, sources: Sources) -> None:
+        beside = dict(list(sources.items())[1:])
+        self._names = {Path(name).parts[0].removesuffix(".py") for name in beside}
+        self._folder, self._set_aside = tempfile.mkdtemp(), dict[str, ModuleType]()
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        write(beside, Path(self._folder))
+        self.module = sys.modules["played_script"] = ModuleType("played_script")  # dataclasses look their module up
+        self.module.__file__ = str(script.resolve())
         try:
-            module = sys.modules["played_script"] = ModuleType("played_script")  # dataclasses look their module up
-            module.__file__ = str(script.resolve())
-            try:
-                exec(compile(sources[script.name], script, "exec"), vars(module))
-            except (ImportError, SyntaxError) as error:
-                raise UsageError(f"{script} cannot be run ({error}); mend that, or name another --script") from None
-            yield module
-        finally:
-            sys.path.remove(folder)
-            take_local_modules()
-            sys.modules.update(namesakes)
+            with self:
+                exec(compile(sources[script.name], script, "exec"), vars(self.module))
+        except (ImportError, SyntaxError) as error:
+            raise UsageError(f"{script} cannot be run ({error}); mend that, or name another --script") from None
+
+    def __enter__(self) -> None:
+        sys.path.insert(0, self._folder)
+        self._swap()
+
+    def __exit__(self, *error: object) -> None:
+        sys.path.remove(self._folder)
+        self._swap()
+
+    def _swap(self) -> None:
+        taken = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self._names}
+        sys.modules.update(self._set_aside)
+        self._set_aside = taken

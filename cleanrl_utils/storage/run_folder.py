@@ -44,7 +44,7 @@ class RunFolder:
         self.event_sizes: dict[str, int] = {}  # likewise
         self.new_events = ""
         self._written: dict[str, Any] = {"checkpoint": False, "events": [], "outputs": {}}
-        self._sources = _sources.collect(script) if script.is_file() else {}
+        self._sources = _sources.collect(script, args.env_id, Path()) if script.is_file() else {}
         self._made: list[Path] = []
         self._lock: TextIO | None = None
 
@@ -232,7 +232,7 @@ class RunFolder:
         script = _layout.script_copy(self.path, self.saved)
         names = [EPISODES, EVALUATIONS, _layout.BEST, *self._written["outputs"]]
         if script.is_file():
-            names += _sources.collect(script)
+            names += _sources.collect(script, self.args.env_id)
         if not self._models():
             names.append(f"{CHECKPOINT}/{STATE}")
         kept = _unused(self.path / EARLIER / f"step-{step}")

@@ -120,7 +120,7 @@ def test_the_runs_of_a_killed_sweep_are_named_as_running_and_waited_for():
     try:
         wait_until(Path("started").exists, first)
         first.kill()
-        second = start(*sweep)
+        second = start(*sweep, fresh=True)
         said = next(line for line in second.stdout if "Pong__seed1" in line)
     finally:
         Path("go").touch()

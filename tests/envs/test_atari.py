@@ -7,7 +7,6 @@ from helpers import episodes, summary, train
 
 import dqn_atari
 import pqn_atari
-import rainbow_atari
 from cleanrl_utils import enjoy
 from cleanrl_utils.envs import _suites, atari, finished_episodes
 from cleanrl_utils.envs.ids import atari_game
@@ -42,7 +41,7 @@ def distance(a, b):
 
 @pytest.mark.parametrize(("env_id", "lives"), [("Breakout", 5), ("SpaceInvaders", 3), ("MsPacman", 3)])
 def test_back_ends_agree_on_frames_lives_and_scores(twins, env_id, lives):
-    pool, wrapped = twins(env_id)
+    pool, wrapped = twins(env_id, grey_first=False)
     (obs, infos), (expected, _) = pool.reset(), wrapped.reset()
     assert obs.shape == expected.shape == (1, 4, 84, 84) and obs.dtype == expected.dtype == np.uint8
     assert infos["lives"][0] == emulator(wrapped).lives() == lives
@@ -70,8 +69,8 @@ def test_back_ends_agree_on_frames_lives_and_scores(twins, env_id, lives):
     ("env_id", "flags"),
     [("Zaxxon", {}), ("Robotank", {"max_steps": 150}), ("BattleZone", {}), ("Breakout", {"fire_reset": False})],
 )
-def test_rainbow_s_back_ends_give_the_very_same_frames_in_games_that_flicker(twins, env_id, flags):
-    pool, wrapped = twins(env_id, script=rainbow_atari, **flags)
+def test_the_back_ends_give_the_very_same_frames_in_games_that_flicker(twins, env_id, flags):
+    pool, wrapped = twins(env_id, **flags)
     assert np.array_equal(pool.reset()[0], wrapped.reset()[0]) and wrapped.render()[0].shape == (210, 160, 3)
     for action in np.random.default_rng(0).integers(pool.single_action_space.n, size=(400, 1)):
         (*ours, infos), (*expected, expected_infos) = pool.step(action), wrapped.step(action)
@@ -121,7 +120,7 @@ def test_a_protocol_holds_in_evaluation_and_enjoy_and_is_on_the_card(monkeypatch
     flags, played, vectorize = DOPAMINE | {"full_action_space": True}, [], atari.vectorize
 
     def spy(thunks, *inputs):
-        played.append(atari._is_imitated(thunks[0], inputs[0] or "Breakout", atari.Protocol(**flags)))
+        played.append(atari._is_imitated(thunks[0], inputs[0] or "Breakout", atari.Protocol(**flags, grey_first=True)))
         return vectorize(thunks, *inputs)
 
     monkeypatch.setattr(atari, "vectorize", spy)
@@ -248,3 +247,26 @@ def test_bad_actions_never_reach_envpool(actions):
 def test_ambiguous_ids_offer_both_meanings(env_id):
     with pytest.raises(UsageError, match=r"PongNoFrameskip-v4.*ALE/Pong-v5"):
         atari_game(env_id)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "digits"), [("UpNDown", {0: 0x99, 1: 0x99, 2: 0x90}), ("VideoPinball", {48: 0x99, 50: 0x99, 52: 0x99})]
+)
+def test_a_score_counter_that_wraps_takes_no_points_away(env_id, digits):
+    env, rng = atari.make_game(env_id), np.random.default_rng(0)
+    env.reset(seed=0)
+    for frame in range(100):
+        env.step(frame % 3)
+    for address, value in digits.items():
+        env.unwrapped.ale.setRAM(address, value)
+    rewards = [env.step(rng.integers(env.action_space.n))[1] for _ in range(1500)]
+    assert min(rewards) == 0 and 1_000_000 <= sum(rewards) < 1_100_000
+
+
+def test_envpool_s_rewards_are_mended_in_the_same_way():
+    pool = atari.AtariPool("UpNDown", [0, 1])
+    pool.reset()
+    receive, place = pool.pool._recv, list(pool._keys).index("reward")
+    pool.pool._recv = lambda: [np.float32([-999_990, -7]) if i == place else x for i, x in enumerate(receive())]
+    before = pool.returns.copy()
+    assert pool.step(np.zeros(2, int))[1].tolist() == [1, -1] and (pool.returns - before).tolist() == [10, -7]

@@ -23,6 +23,7 @@ from helpers import (
     weights,
 )
 
+from benchmarks.scripts import flags_of
 from cleanrl_utils import __version__, enjoy, status
 from cleanrl_utils.errors import Stopped, UsageError
 from cleanrl_utils.report import study
@@ -69,12 +70,12 @@ def test_names_and_parameters(release, module):
 
 @pytest.mark.parametrize(("release", "algorithm"), SCRIPTS_OF)
 def test_a_released_script_trains_resumes_and_plays_as_today_s_does(release, algorithm, monkeypatch, capsys):
-    script = released(release, algorithm)
+    script, flags = released(release, algorithm), flags_of(SCRIPTS[algorithm], save_model=True, eval_epsilon=1)
     for run, folder in ((script.run, "old"), (lambda folder, **flags: train(algorithm, folder, **flags), "new")):
         with monkeypatch.context() as patch, pytest.raises(Stopped):
             stop_at(92, patch)
-            run(folder, save_model=True)
-        run(folder, save_model=True)
+            run(folder, **flags)
+        run(folder, **flags)
     old, new = state("old")["parts"], state("new")["parts"]
     for name in new.get("replay", {}).keys() - old.get("replay", {}).keys():  # today's saves all its attributes
         del new["replay"][name]

@@ -32,7 +32,12 @@ def test_held_out_curves_tags_and_unfinished_runs(monkeypatch):
     sheets = drawn(monkeypatch, "--unfinished", "--metric", "my/tag")
     training, held_out, unfinished = lines(sheets["curves_by_step"])
     assert training[-1] == [987.5, 10] and held_out == [[500, 6.5], [1000, 8]] and unfinished[-1] == [395, 1000]
-    assert legend(sheets["curves_by_step"]) == ["ppo_procgen", "Training levels", "Held-out levels", "Unfinished run"]
+    assert legend(sheets["curves_by_step"]) == [
+        "ppo_procgen",
+        "Training levels",
+        "Held-out levels, in evaluation",
+        "Unfinished run",
+    ]
     training, held_out = lines(sheets["normalized_curves"])
     assert training[-1] == [987.5, 1] and held_out == [[500, 0.3], [1000, 0.6]]
     assert lines(sheets["metric_my-tag"]) == [[[250, 1.5]]]  # only where both seeds have it
@@ -52,7 +57,8 @@ def test_a_study_with_no_finished_run_is_drawn_and_an_earlier_report_goes(monkey
     (write_run("no episodes", seed=2, env_id="maze") / "summary.json").unlink()
     Path("runs/no episodes/episodes.csv").write_text("")
     assert list(drawn(monkeypatch, "--unfinished")) == ["curves_by_step", "curves_by_time"]
-    assert {path.name for path in Path("reports").iterdir()} == {"report.md", "metric_mine.png"}
+    left = {"report.md", "metric_mine.png", "curves_by_step.csv", "curves_by_time.csv"}
+    assert {path.name for path in Path("reports").iterdir()} == left
 
 
 def test_long_names_fit_a_column(monkeypatch):

@@ -45,8 +45,9 @@ def test_a_wrapper_in_make_env_is_seen_by_training_and_evaluation(capsys):
 
 
 def test_the_full_action_set_is_trained_and_played():
-    game = 'gym.make("ALE/Breakout-v5", frameskip=1, repeat_action_probability=0.0, full_action_space=True)'
-    stock = "atari.make_game(env_id, protocol.full_action_space, protocol.max_episode_frames)"
+    game = 'gym.make("ALE/Breakout-v5", frameskip=1, repeat_action_probability=0.0, full_action_space=True, '
+    game += 'obs_type="grayscale")'
+    stock = "atari.make_game(env_id, protocol.full_action_space, protocol.max_episode_frames, protocol.grey_first)"
     run = edited("dqn", (stock, game)).run(save_model=True, eval_episodes=1, eval_epsilon=1)
     assert len(weights(run)["network.9.bias"]) == 18 and played(run) == summary(run)["evaluation"]["returns"]
 

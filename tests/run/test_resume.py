@@ -42,8 +42,8 @@ from cleanrl_utils.run import Run
 from cleanrl_utils.storage import _state, checkpoint
 
 BOTH = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
-LONGER = {algorithm: flags_of(script, total_timesteps=640, train_frequency=16) for algorithm, script in SCRIPTS.items()}
-UPDATES = {"dqn": (640 - 80) // 16, "ppo": 640 // 32 * 2}
+LONGER = {algorithm: flags_of(script, total_timesteps=320, train_frequency=16) for algorithm, script in SCRIPTS.items()}
+UPDATES = {"dqn": (320 - 80) // 16, "ppo": 320 // 32 * 2}
 
 # Runs a script, and kills it when its third save has written the chunks but not yet renamed state.pt.
 KILL_IN_A_SAVE = """
@@ -70,9 +70,11 @@ def test_killed_in_a_save_then_terminated_then_finished(algorithm):
 
     process = start(*command)
     wait_until(lambda: state("run")["counters"]["global_step"] > 40, process)
+    process.send_signal(signal.SIGSTOP)  # so that it cannot finish in the meantime
     with pytest.raises(UsageError, match="another process"):
         train(algorithm, **LONGER[algorithm])
     process.terminate()
+    process.send_signal(signal.SIGCONT)
     assert "continue with --resume run" in finish(process, 128 + signal.SIGTERM)
 
     train(algorithm, **LONGER[algorithm])
@@ -110,7 +112,7 @@ def test_five_stops_leave_flags_and_schedules_as_they_were(algorithm, monkeypatc
     numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT]
     for i, number in enumerate(numbers):
         with monkeypatch.context() as patch, pytest.raises(Stopped) as stop:
-            stop_at(100 * (i + 1), patch, number)
+            stop_at(56 * (i + 1), patch, number)
             SCRIPTS[algorithm].train(SCRIPTS[algorithm].Args(resume="run")) if i else train(algorithm, **flags)
         assert stop.value.exit_code == 128 + number
     SCRIPTS[algorithm].train(cli.parse(SCRIPTS[algorithm].Args, ["--resume", "run"]))

@@ -130,12 +130,13 @@ def test_the_wheel_trains_from_another_folder():
     shutil.copytree(ROOT / "cleanrl_utils", "source/cleanrl_utils")
     for name in ("pyproject.toml", "setup.py", "README.md", *(f"{script.__name__}.py" for script in SCRIPTS.values())):
         shutil.copy(ROOT / name, "source")
-    python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source")
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", "source", fresh=True)
     with zipfile.ZipFile(next(Path("dist").glob("onefile_rl-*.whl"))) as wheel:
         wheel.extractall("site")
     sources = {path.relative_to("source") for path in Path("source/cleanrl_utils").rglob("*.py")}
     assert {"published.csv", "published.toml"} <= {path.name for path in Path("site/cleanrl_utils/scores").iterdir()}
     assert sources == {path.relative_to("site") for path in Path("site/cleanrl_utils").rglob("*.py")}
-    assert "dqn-atari = dqn_atari:main" in next(Path("site").glob("*/entry_points.txt")).read_text()
-    output = python("-m", "ppo_procgen", *words("ppo", run_dir="run")[1:], PYTHONPATH="site")
+    commands = next(Path("site").glob("*/entry_points.txt")).read_text()
+    assert "dqn-atari = dqn_atari:main" in commands and "ppo-gym = ppo:main" in commands
+    output = python("-m", "ppo_procgen", *words("ppo", run_dir="run")[1:], PYTHONPATH="site", fresh=True)
     assert summary("run")["gradient_steps"] == 6 and "step 96/96" in output and "\r" not in output

@@ -30,7 +30,10 @@ def flags(algorithm):
     [
         ("ppo", "ppo_lstm", "Args check Agent make_network make_policy Batch sample_actions ppo_loss train"),
         ("dqn", "pqn", "Args check QNetwork make_network Batch td_loss train"),
-        ("dqn", "rainbow", "Args check make_env QNetwork make_network Batch ReplayBuffer td_target td_loss train"),
+        ("dqn", "rainbow", "Args check QNetwork make_network Batch ReplayBuffer td_target td_loss train"),
+        ("ppo", "ppo_atari", "Args check make_envs Agent make_network make_policy train"),
+        ("ppo_atari", "ppo_gym", "Args check make_env make_envs Agent train"),
+        ("dqn", "ppo_atari", "Args check make_network make_policy Batch train"),
     ],
 )
 def test_definitions_of_one_name_are_the_same(one, other, own):
@@ -46,11 +49,6 @@ def test_all_that_the_recurrent_script_changes_in_ppo_s_loop_and_loss_is_about_m
         for kind, _, _, start, stop in difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
             lines = "\n".join(after[start:stop])
             assert kind == "equal" or re.search("memory|firsts|ppo_lstm|steps=args.num_steps", lines)
-
-
-def test_rainbow_s_games_differ_from_dqn_s_only_in_when_they_turn_grey():
-    plain, rainbow = (set(definitions(name)["make_env"].splitlines()) for name in ("dqn", "rainbow"))
-    assert all(re.search("make_game|[Gg]rey|84, 84", line) for line in plain ^ rainbow)
 
 
 def test_flags_of_one_name_agree():
