@@ -133,7 +133,7 @@ def check(args: Args) -> None:
     require(args.total_timesteps >= rollout, f"--total-timesteps must be one rollout or more: {rollout:,} steps")
     with make_env(args) as env:
         sample = np.zeros(env.observation_space.shape or (), env.observation_space.dtype)
-    checks.fits_in_memory({"--num-steps or --num-envs": 3 * rollout // ranks * sample.nbytes})
+    checks.fits_in_memory({"--num-steps or --num-envs": rollout // ranks * (3 * sample.nbytes + 16 * sample.size)})
 
 
 def is_picture(space: Any) -> bool:
@@ -240,14 +240,6 @@ class Batch(NamedTuple):
     returns: Tensor
 
 
-@torch.no_grad()
-def sample_actions(agent: nn.Module, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Actions, their log-probabilities, and values. The largest log-probability plus Gumbel noise is a sample."""
-    log_probs, values = agent(obs)
-    actions = (log_probs - torch.empty_like(log_probs).exponential_().log()).argmax(1)
-    return actions, log_probs.gather(1, actions.unsqueeze(1)).squeeze(1), values
-
-
 def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamma: float, lam: float) -> Tensor:
     """Advantages of (steps, games). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
     discounts = gamma * (1 - dones)
@@ -260,6 +252,9 @@ def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamm
 
 def normalize(advantages: Tensor) -> Tensor:
     """Zero mean and unit standard deviation over the whole minibatch, of which each rank holds a part."""
+    if distributed.size() == 1:
+        deviation, mean = torch.std_mean(advantages)
+        return (advantages - mean) / (deviation + 1e-8)
     size = advantages.numel() * distributed.size()
     centred = advantages - distributed.mean(advantages.mean())
     variance = distributed.mean(centred.square().mean()) * size / (size - 1)
@@ -308,18 +303,26 @@ def train(args: Args) -> dict[str, Any]:
     with Run(args, "ppo_gym", globals(), accelerator, counters=["gradient_steps"]) as run:
         envs = run.make_envs()  # this rank's share
         agent = run.make_network(envs)
-        if sum(map(torch.numel, agent.parameters())) < 100_000:
+        parameters = list(agent.parameters())
+        if sum(map(torch.numel, parameters)) < 100_000:
             torch.set_num_threads(1)  # so small a network is done before a second thread has woken
         # Tensors, changed in place, so that a CUDA graph sees them anneal.
         learning_rate = torch.tensor(args.learning_rate, device=device)
         clip_coef = torch.tensor(args.clip_coef, device=device)
-        optimizer = torch.optim.Adam(agent.parameters(), learning_rate, eps=1e-5, **accelerator.adam_options)
+        optimizer = torch.optim.Adam(parameters, learning_rate, eps=1e-5, **accelerator.adam_options)
         run.start(total_steps, agent=agent, optimizer=optimizer)
 
         @accelerator.capture
         @accelerator.forward
-        def act(obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            return sample_actions(agent, obs)
+        @torch.no_grad()
+        def act(obs: Tensor, noise: Tensor) -> Tensor:
+            """The largest logit plus Gumbel noise is a sample."""
+            return (agent.actor(agent.features(obs)) + noise).argmax(1)
+
+        @accelerator.forward
+        @torch.no_grad()
+        def assess(obs: Tensor) -> tuple[Tensor, Tensor]:
+            return agent(obs)
 
         loss_function = accelerator.forward(ppo_loss)
 
@@ -331,14 +334,14 @@ def train(args: Args) -> dict[str, Any]:
             optimizer.zero_grad()
             stats["loss"].backward()
             distributed.average_gradients(optimizer)
-            nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm)
+            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
             optimizer.step()
             return {name: value.detach() for name, value in stats.items()}
 
         next_obs, _ = envs.reset()
         shape = (args.num_steps, envs.num_envs)
-        obs = accelerator.storage(shape + next_obs.shape[1:], next_obs.dtype)
-        rewards, dones = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+        obs = np.zeros((args.num_steps + 1, *next_obs.shape), next_obs.dtype)
+        actions, rewards, dones = np.zeros(shape, np.int64), np.zeros(shape, np.float32), np.zeros(shape, np.float32)
 
         count = run.count
         while count.global_step < total_steps:
@@ -347,41 +350,39 @@ def train(args: Args) -> dict[str, Any]:
             learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
             clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))
 
-            # Collect a rollout. Reading the actions is the one wait for the GPU.
-            steps = []
+            # Collect a rollout. That needs the policy alone.
+            noise = -torch.empty(*shape, int(envs.single_action_space.n), device=device).exponential_().log()
             for t in range(args.num_steps):
-                action, log_prob, value = act(accelerator.tensor(next_obs, out=obs[t]))
-                steps.append((action, log_prob, value))
-                chosen = action.cpu().numpy()
+                obs[t] = next_obs
+                actions[t] = act(accelerator.tensor(next_obs), noise[t]).cpu().numpy()
                 run.lap("acting")
 
-                next_obs, rewards[t], terminations, truncations, infos = envs.step(chosen)
+                next_obs, rewards[t], terminations, truncations, infos = envs.step(actions[t].copy())
                 dones[t] = terminations | truncations
                 cut = truncations & ~terminations
-                if (
-                    cut.any()
-                ):  # by a time limit. Such an episode had a future, which is valued from its last observation
+                if cut.any():  # by a time limit. Such an episode had a future, which is valued from its last step
                     last = np.stack([infos["final_obs"][i] if cut[i] else next_obs[i] for i in range(len(cut))])
-                    rewards[t] += args.gamma * cut * act(accelerator.tensor(last))[2].cpu().numpy()
+                    rewards[t] += args.gamma * cut * assess(accelerator.tensor(last.astype(obs.dtype)))[1].cpu().numpy()
                 count.global_step += args.num_envs
                 run.lap("environments")
                 run.log_episodes(infos)
-            actions, log_probs, values = map(torch.stack, zip(*steps, strict=True))
+            obs[-1] = next_obs
 
-            # Estimate advantages.
-            _, _, last_value = act(accelerator.tensor(next_obs))
-            lam = args.gae_lambda if args.gae else 1
-            advantages = gae(
-                accelerator.tensor(rewards), accelerator.tensor(dones), values, last_value, args.gamma, lam
-            )
+            # Value all its steps at once, and estimate advantages.
+            seen, taken, earned, ended = accelerator.tensors((obs, actions, rewards, dones))
+            log_probs, values = (x.unflatten(0, (-1, envs.num_envs)) for x in assess(seen.flatten(0, 1)))
+            log_probs = log_probs[:-1].gather(2, taken.unsqueeze(2)).squeeze(2)
+            values, last_value = values[:-1], values[-1]
+            advantages = gae(earned, ended, values, last_value, args.gamma, args.gae_lambda if args.gae else 1)
             returns = advantages + values
-            batch = Batch(*(x.flatten(0, 1) for x in (obs, actions, log_probs, values, advantages, returns)))
+            batch = Batch(*(x.flatten(0, 1) for x in (seen[:-1], taken, log_probs, values, advantages, returns)))
 
             # Learn from it for a few epochs.
             clipfracs = []
             for _ in range(args.update_epochs):
-                for rows in torch.randperm(len(batch.obs)).chunk(args.num_minibatches):
-                    stats = update(Batch(*accelerator.select(batch, rows)))
+                shuffled = accelerator.select(batch, torch.randperm(len(batch.obs)))
+                for minibatch in map(Batch, *(x.chunk(args.num_minibatches) for x in shuffled)):
+                    stats = update(minibatch)
                     clipfracs.append(stats["clipfrac"])
                     count.gradient_steps += 1
                     run.lap("learning")

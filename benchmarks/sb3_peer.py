@@ -135,7 +135,7 @@ def make_plain_ppo(options: argparse.Namespace) -> BaseAlgorithm:
     else:
         args = ppo.Args()
         policy, envs = "MlpPolicy", make_vec_env(args.env_id, args.num_envs)  # type: ignore[assignment]
-        torch.set_num_threads(1)  # as ppo.py does; more are no faster
+        torch.set_num_threads(1)  # as ppo.py does
     return PPO(
         policy,
         envs,

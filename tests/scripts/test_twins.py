@@ -32,7 +32,7 @@ def flags(algorithm):
         ("dqn", "pqn", "Args check QNetwork make_network Batch td_loss train"),
         ("dqn", "rainbow", "Args check QNetwork make_network Batch ReplayBuffer td_target td_loss train"),
         ("ppo", "ppo_atari", "Args check make_envs Agent make_network make_policy train"),
-        ("ppo_atari", "ppo_gym", "Args check make_env make_envs Agent train"),
+        ("ppo_atari", "ppo_gym", "Args check make_env make_envs Agent normalize train"),
         ("dqn", "ppo_atari", "Args check make_network make_policy Batch train"),
     ],
 )
