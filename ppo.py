@@ -204,13 +204,11 @@ class Agent(nn.Module):
             return obs.unsqueeze(1) / 255
         return (obs.permute(0, 3, 1, 2) if self.colours_last else obs) / 255
 
-    def features(self, obs: Tensor) -> Tensor:
-        return self.network(self.pictures(obs)) if self.is_picture else obs.float()
-
-    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-probability of each action, and the value."""
-        hidden = self.features(obs)
-        return self.actor(hidden).log_softmax(1), self.critic(hidden).squeeze(1)
+    def forward(self, obs: Tensor, with_value: bool = True) -> tuple[Tensor, Tensor]:
+        """The log-probability of each action, and the value, which acting does without."""
+        hidden = self.network(self.pictures(obs)) if self.is_picture else obs.float()
+        log_probs = self.actor(hidden).log_softmax(1)
+        return log_probs, self.critic(hidden).squeeze(1) if with_value else log_probs.new_empty(0)
 
 
 def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
@@ -316,8 +314,8 @@ def train(args: Args) -> dict[str, Any]:
         @accelerator.forward
         @torch.no_grad()
         def act(obs: Tensor, noise: Tensor) -> Tensor:
-            """The largest logit plus Gumbel noise is a sample."""
-            return (agent.actor(agent.features(obs)) + noise).argmax(1)
+            """The largest log-probability plus Gumbel noise is a sample."""
+            return (agent(obs, with_value=False)[0] + noise).argmax(1)
 
         @accelerator.forward
         @torch.no_grad()

@@ -38,7 +38,7 @@ def _seeded(envs: Any, seeds: list[int]) -> Any:
     """`envs`, whose first `reset` takes `seeds` unless it is given others. Their random actions follow those too."""
 
     def reset(*, seed: Any = None, **options: Any) -> Any:
-        del envs.reset
+        vars(envs).pop("reset", None)
         return envs.reset(seed=seeds if seed is None else seed, **options)
 
     envs.reset = reset
