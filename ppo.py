@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from cleanrl_utils import checks, cli, config, distributed
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.contract import Free, Policy
-from cleanrl_utils.envs import own, recorded
+from cleanrl_utils.envs import finished_episodes, own, recorded
 from cleanrl_utils.errors import require
 from cleanrl_utils.layers import Float32Linear, channels_last
 from cleanrl_utils.run import Run
@@ -143,7 +143,7 @@ def is_picture(space: Any) -> bool:
 def make_env(args: Args) -> gym.Env:
     """One game, with actions from 0 and observations that are a picture or a vector. Add your own wrappers here."""
     env = own.make_game(args.env_id, args.env_kwargs)
-    env = gym.wrappers.RecordEpisodeStatistics(env)  # here it sees the game's own rewards
+    env = gym.wrappers.RecordEpisodeStatistics(env)  # after wrappers that end episodes, before those of rewards
     space: Any = env.observation_space
     if not is_picture(space) and not (isinstance(space, gym.spaces.Box) and len(space.shape) == 1):
         env = gym.wrappers.FlattenObservation(env)
@@ -357,6 +357,9 @@ def train(args: Args) -> dict[str, Any]:
 
                 next_obs, rewards[t], terminations, truncations, infos = envs.step(actions[t].copy())
                 dones[t] = terminations | truncations
+                if ended := np.count_nonzero(dones[t]):
+                    is_logged = len(finished_episodes(infos)) == ended
+                    require(is_logged, "a wrapper that ends episodes has to come before RecordEpisodeStatistics")
                 cut = truncations & ~terminations
                 if cut.any():  # by a time limit. Such an episode had a future, which is valued from its last step
                     last = np.stack([infos["final_obs"][i] if cut[i] else next_obs[i] for i in range(len(cut))])
@@ -367,11 +370,11 @@ def train(args: Args) -> dict[str, Any]:
             obs[-1] = next_obs
 
             # Value all its steps at once, and estimate advantages.
-            seen, taken, earned, ended = accelerator.tensors((obs, actions, rewards, dones))
+            seen, taken, earned, over = accelerator.tensors((obs, actions, rewards, dones))
             log_probs, values = (x.unflatten(0, (-1, envs.num_envs)) for x in assess(seen.flatten(0, 1)))
             log_probs = log_probs[:-1].gather(2, taken.unsqueeze(2)).squeeze(2)
             values, last_value = values[:-1], values[-1]
-            advantages = gae(earned, ended, values, last_value, args.gamma, args.gae_lambda if args.gae else 1)
+            advantages = gae(earned, over, values, last_value, args.gamma, args.gae_lambda if args.gae else 1)
             returns = advantages + values
             batch = Batch(*(x.flatten(0, 1) for x in (seen[:-1], taken, log_probs, values, advantages, returns)))
 

@@ -32,6 +32,7 @@ def load_agent(
 
     The code that is run is `script`; else the run's own copy, if this account trained it; else the installed script.
     """
+    require(torch.device(device).type != "cuda" or torch.cuda.is_available(), "there is no CUDA GPU to load it on")
     path = _console.path(str(source))
     is_repository = len(path.parts) == 2 and not Path(path.parts[0]).exists() and path.suffix != models.SUFFIX
     if is_repository:
@@ -82,8 +83,8 @@ class Agent:
         obs = np.ascontiguousarray(obs)
         require(
             obs.shape[1:] == self._space.shape and (obs.dtype == np.uint8) == (self._space.dtype == np.uint8),
-            f"act takes a row for each game, of shape {self._space.shape} and type {self._space.dtype}, "
-            f"as make_envs gives; not {obs.shape} of {obs.dtype}",
+            f"act takes a row for each game, as in {(1, *self._space.shape)} of {self._space.dtype} for one; "
+            f"not {obs.shape} of {obs.dtype}",
         )
         if len(obs) != len(self._seeds):
             self._seeds, self._policy = seeding.derive(self.args.seed, len(obs), "evaluation"), None

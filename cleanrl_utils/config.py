@@ -95,7 +95,7 @@ def command_line(words: list[str], flags: dict[str, Any]) -> str:
 
 
 def _as_declared(args: Any) -> Any:
-    """A caller in Python may give a number as text, as YAML does for 1e-3, or 1e6 for a whole number."""
+    """A caller in Python may give a number as text, as YAML does for 1e-3, or 1e6 for a whole number, or NumPy's."""
     numbers = {}
     for name, hint in typing.get_type_hints(type(args)).items():
         value, kinds = (
@@ -107,6 +107,8 @@ def _as_declared(args: Any) -> Any:
         ):
             require(kinds != [bool], f"{flag(name)} takes True or False, not the text {value!r}")
             numbers[name] = _number(name, kinds[0], str(value))
+        elif isinstance(value, np.generic):
+            numbers[name] = value.item()
     return dataclasses.replace(args, **numbers) if numbers else args
 
 

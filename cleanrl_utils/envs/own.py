@@ -31,7 +31,12 @@ def make_game(env_id: str, env_kwargs: str = "{}") -> gym.Env:
             env.close()
             env = gym.make(env_id, **options, render_mode="rgb_array")
     except (gym.error.Error, ImportError, TypeError) as error:
-        raise UsageError(f"--env-id {env_id} cannot be made: {first_line(error)}") from None
+        hint = (
+            ""
+            if ":" in env_id or env_id in gym.registry
+            else f"\nFor a game of your own, give its module: my_game:{env_id}"
+        )
+        raise UsageError(f"--env-id {env_id} cannot be made: {first_line(error)}{hint}") from None
 
     actions = env.action_space
     require(

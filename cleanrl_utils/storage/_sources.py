@@ -3,6 +3,7 @@
 import ast
 import functools
 import hashlib
+import os
 import re
 import shutil
 import sys
@@ -11,9 +12,13 @@ import weakref
 from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
 
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.system import files
+from cleanrl_utils.system._console import say
 
 Sources = dict[str, bytes]  # by path from the script's folder, the script first
 
@@ -23,7 +28,7 @@ def collect(script: Path, env_id: str = "", *folders: Path) -> Sources:
 
     The module of an id such as `my_game:MyGame-v0` counts as imported. It may also be in one of `folders`.
     """
-    sources = {script.name: script.read_bytes()}
+    sources = {script.name: _as_imported(script, script.stem)}
     waiting = [(script.parent, _imports(sources[script.name], ()))]
     if ":" in env_id:
         game = _imports(f"import {env_id.partition(':')[0]}".encode(), ())
@@ -34,9 +39,18 @@ def collect(script: Path, env_id: str = "", *folders: Path) -> Sources:
         for module in modules:
             for path in (Path(*module, "__init__.py"), Path(*module).with_suffix(".py")):
                 if module[0] != "cleanrl_utils" and path.as_posix() not in sources and (root / path).is_file():
-                    sources[path.as_posix()] = source = (root / path).read_bytes()
+                    sources[path.as_posix()] = source = _as_imported(root / path, ".".join(module))
                     waiting.append((root, _imports(source, path.parent.parts)))
     return sources
+
+
+def _as_imported(path: Path, name: str) -> bytes:
+    """A process that trains again after an edit, as in a notebook, still runs the module that it first imported."""
+    source, spec = path.read_bytes(), getattr(sys.modules.get(name), "__spec__", None)
+    if spec and spec.origin == str(path.absolute()) and vars(spec).setdefault("first_source", source) != source:
+        say(f"warning: {path} has been edited since it was imported, so the former version counts; restart Python.")
+        return spec.first_source
+    return source
 
 
 @functools.lru_cache(64)  # most runs of a study hold the same files
@@ -49,7 +63,7 @@ def _parsed(source: bytes) -> ast.Module:
 
 @functools.lru_cache(64)
 def _imports(source: bytes, package: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """Each name that may be a module, and each of its parents."""
+    """Each name that may be a module, and each of its parents. Text such as "my_game:MyGame" names one too."""
     names = []
     for node in ast.walk(_parsed(source)):
         if isinstance(node, ast.Import):
@@ -57,6 +71,8 @@ def _imports(source: bytes, package: tuple[str, ...]) -> list[tuple[str, ...]]:
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) + 1 - node.level] if node.level else ()
             names += [(*base, *(node.module.split(".") if node.module else ()), alias.name) for alias in node.names]
+        elif isinstance(node, ast.Constant) and (entry_point := re.fullmatch(r"([\w.]+):\w+", str(node.value))):
+            names.append(tuple(entry_point[1].split(".")))
     return [name[:end] for name in names for end in range(1, len(name) + 1)]
 
 
@@ -128,14 +144,20 @@ def _sha(text: str) -> str:
 
 
 class Imported:
-    """The script, run as a `module`. Inside `with`, the modules beside it are those of `sources`, and no others."""
+    """The script, run as a `module`. Inside `with`, the modules beside it, and the games that they register, are
+    those of `sources`.
+    """
 
     def __init__(self, script: Path, sources: Sources) -> None:
         beside = dict(list(sources.items())[1:])
         self._names = {Path(name).parts[0].removesuffix(".py") for name in beside}
-        self._folder, self._set_aside = tempfile.mkdtemp(), dict[str, ModuleType]()
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        write(beside, Path(self._folder))
+        self._folder, self._set_aside = os.getcwd(), dict[str, ModuleType]()
+        self._games: dict[str, Any] = {}
+        # The user's own files serve if they are still the same, since a game may read data that lies beside them.
+        if not beside or not all(Path(name).is_file() and Path(name).read_bytes() == beside[name] for name in beside):
+            self._folder = tempfile.mkdtemp()
+            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+            write(beside, Path(self._folder))
         self.module = sys.modules["played_script"] = ModuleType("played_script")  # dataclasses look their module up
         self.module.__file__ = str(script.resolve())
         try:
@@ -147,10 +169,14 @@ class Imported:
     def __enter__(self) -> None:
         sys.path.insert(0, self._folder)
         self._swap()
+        self._other_games = dict(gym.registry)
+        gym.registry.update(self._games)
 
     def __exit__(self, *error: object) -> None:
         sys.path.remove(self._folder)
         self._swap()
+        self._games |= {name: game for name, game in gym.registry.items() if game is not self._other_games.get(name)}
+        gym.registry.update(self._other_games)
 
     def _swap(self) -> None:
         taken = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in self._names}

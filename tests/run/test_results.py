@@ -122,7 +122,7 @@ def test_a_transfer_names_what_has_changed_its_meaning(capsys):
 
 @pytest.mark.quick
 def test_numbers_that_come_as_text_are_read_or_named():
-    flags = dict(learning_rate="1e-3", total_timesteps=9.6e1, target_kl="5")
+    flags = dict(learning_rate="1e-3", total_timesteps=9.6e1, target_kl="5", seed=np.int64(1))
     assert same(weights(train("ppo_gym", **flags)), weights(train("ppo_gym", "plain", learning_rate=1e-3)))
     for bad, cause in (({"gamma": "high"}, "--gamma takes a number"), ({"gae": "false"}, "--gae takes True or False")):
         with pytest.raises(UsageError, match=cause):

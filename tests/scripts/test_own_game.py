@@ -4,6 +4,7 @@ import gc
 import json
 import re
 import shlex
+import sys
 import threading
 from pathlib import Path
 
@@ -12,12 +13,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from copies import edited
 from gymnasium import spaces
 from helpers import ROOT, SCRIPTS, episodes, python, same, small_args, summary, train, video_frames, weights
 from studies import table
 
 import ppo
-from cleanrl_utils import enjoy
+from cleanrl_utils import enjoy, load_agent
 from cleanrl_utils.errors import UsageError
 
 
@@ -140,6 +142,51 @@ def test_what_it_cannot_do_is_refused_before_training(kind, flags, cause):
     with pytest.raises(UsageError, match=cause):
         train("ppo_gym", env_id="Cue-v0", env_kwargs=json.dumps({"kind": kind}), **flags)
     assert not list(Path().iterdir())
+
+
+@pytest.mark.quick
+def test_an_edit_of_forward_acts_too_and_a_late_time_limit_is_refused():
+    mask = ("self.actor(hidden).log_softmax(1)", "(self.actor(hidden) + torch.tensor([-1e8, 0])).log_softmax(1)")
+    run = edited("ppo_gym", mask).run(total_timesteps=320)
+    assert {length for _, _, length in episodes(run)} <= {8, 9, 10, 11}  # as when the cart is only pushed right
+    with pytest.raises(UsageError, match="before RecordEpisodeStatistics"):
+        edited("ppo_gym", ("    return env\n", "    return gym.wrappers.TimeLimit(env, 5)\n")).run("late")
+
+
+PAYING = """
+import gymnasium as gym, pathlib
+class Game(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+    def reset(self, seed=None, options=None): return 0, {}
+    def step(self, action): return 0, PAY, True, False, {}
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+def test_each_run_and_agent_has_the_version_of_the_game_that_it_trained_on(monkeypatch, capsys):
+    def write(pay):
+        Path("rules.py").write_text(PAYING.replace("PAY", pay))
+
+    def pay_in(run):
+        return summary(train("ppo_gym", run, env_id="paying:Paying-v0"))["training_return"]
+
+    def pay_of(agent):
+        envs = agent.make_envs([1])
+        return envs.step(agent.act(envs.reset()[0]))[1][0]
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("paying.py").write_text("import gymnasium as gym\ngym.register('Paying-v0', entry_point='rules:Game')")
+    write("1")
+    assert pay_in("one") == 1
+    write("float(pathlib.Path(__file__).with_name('pay.txt').read_text())")
+    Path("pay.txt").write_text("20")
+    assert pay_in("stale") == 1 and "rules.py has been edited since" in capsys.readouterr().out
+    del sys.modules["rules"], sys.modules["paying"]
+    assert pay_in("two") == 20
+    agents = [load_agent(run) for run in ("two", "one", "stale")]
+    assert [pay_of(agent) for agent in agents] == [20, 1, 1] and pay_in("again") == 20
+    del sys.modules["rules"], sys.modules["paying"], gym.registry["Paying-v0"]
 
 
 def test_the_manual_s_game_gets_to_a_report_and_its_run_folder_is_enough(hub, capsys):
