@@ -74,8 +74,8 @@ class _Metrics:
 
     def __init__(self, step: int, total: int, seconds: dict[str, Any], episodes: list[Any], logs: Logs | None) -> None:
         self.logs = logs
-        self.progress: Any = logs and Progress(step, total)
-        if logs:
+        self.progress: Any = Progress(step, total) if logs else None
+        if self.progress:
             self.progress.returns.extend(score for _, score, _, _ in episodes)
         self.seconds: Any = Counter(seconds)  # by phase, over every start of this run
         self.episodes = len(episodes)  # how many have been written

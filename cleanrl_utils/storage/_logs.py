@@ -4,6 +4,7 @@ import contextlib
 import csv
 import functools
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,8 @@ def read(path: Path, kinds: Kinds = EPISODE, last: int = 0) -> np.ndarray:
     key = next(iter(kinds))
     if ",".join(kinds).startswith(text.strip()):
         return np.array([], list(kinds.items()))
-    with contextlib.suppress(ValueError, KeyError):  # NumPy reads a plain file twenty times as fast
+    # NumPy reads a plain file many times as fast. Some of its releases only warn of a fraction in a whole number.
+    with contextlib.suppress(ValueError, KeyError, Warning), warnings.catch_warnings(action="error"):
         header, rows = text.strip().split("\n", 1)
         types = [(name, kinds.get(name, object)) for name in header.split(",")]
         lines = rows.rsplit("\n", 2 * last)[-2 * last :] if last else rows.split("\n")  # enough to show their order
@@ -98,9 +100,11 @@ def _cells(text: str, kinds: Kinds) -> dict[int, list[str]]:
 
 
 def _values(cells: dict[int, list[str]], kinds: Kinds) -> list[tuple[Any, ...]]:
-    """A file writes all its numbers one way. Marks are taken for thousands only where nothing else fits."""
-    faults = []
-    for ways in ([float], [_way(",", "")], [_way(".", ","), _way(",", ".")]):
+    """A file writes all its numbers one way. Where a column of whole numbers would show thousands separators, marks
+    are taken for those only if nothing else fits.
+    """
+    faults, decimal_commas = [], [_way(",", "")] if int in kinds.values() else []
+    for ways in ([float], decimal_commas, [_way(".", ","), _way(",", ".")]):
         readings = []
         for way in ways:
             try:

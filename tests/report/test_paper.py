@@ -93,7 +93,8 @@ def test_reference_scores_normalise_other_games(content, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "cause"), [("a,2,1", "low below its high"), ("a,0,1\na,0,2", "twice"), ("a,0,x", "line 2")]
+    ("rows", "cause"),
+    [("a,2,1", "low below its high"), ("a,0,1\na,0,2", "twice"), ("a,0,x", "line 2"), ('a,0,"2,500"', "decimal mark")],
 )
 def test_bad_reference_scores_are_refused(rows, cause, monkeypatch):
     write_run("a"), Path("scores.csv").write_text(f"game,low,high\n{rows}\n")
