@@ -50,8 +50,7 @@ quick: $(READY)
 test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/mypy & $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal; status=$$?; wait $$! && exit $$status
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.speed

@@ -150,7 +150,7 @@ def check(args: Args) -> None:
     on_cpu = not (args.cuda and torch.cuda.is_available())
     checks.fits_in_memory(
         {
-            "--num-steps or --num-envs": rollout // ranks * 4 * 84 * 84 * (1 + 1 / args.num_minibatches) * on_cpu,
+            "--num-steps or --num-envs": rollout // ranks * 4 * 84 * 84 * (1 + 20 / args.num_minibatches) * on_cpu,
             "--num-envs": args.num_envs // ranks * atari.ENV_BYTES,
         }
     )
@@ -337,7 +337,7 @@ def train(args: Args) -> dict[str, Any]:
         def act(obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return sample_actions(agent, obs)
 
-        loss_function = accelerator.in_pieces(accelerator.forward(ppo_loss), size=128)
+        loss_function = accelerator.forward(ppo_loss)
 
         @accelerator.capture
         def update(minibatch: Batch) -> dict[str, Tensor]:

@@ -217,7 +217,9 @@ def cue_games(algorithm):
 
     def make(seed):
         if not is_atari(SCRIPTS[algorithm]):
-            return gym.wrappers.RecordEpisodeStatistics(CueGame((16, 16, 3), seed, delay=0))
+            return gym.wrappers.RecordEpisodeStatistics(
+                CueGame((4, 4, 3) if algorithm == "ppo_gym" else (16, 16, 3), seed, delay=0)
+            )
         game = gym.wrappers.RecordEpisodeStatistics(CueGame((84, 84), seed, delay=1))
         return gym.wrappers.FrameStackObservation(game, 4)
 

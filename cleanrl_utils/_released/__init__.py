@@ -27,6 +27,7 @@ MOVED = {
     "trust": "storage.trust",
     "window": "enjoy.window",
     "accelerate:Graphed": "accelerate.cuda_graphs",
+    "accelerate:upload": "accelerate._transfer",
     "config:FORMAT_VERSION": "storage._layout",
     "config:LIBRARIES": "_released.adapters",
     "config:describe": "storage.run_folder:_describe",

@@ -70,7 +70,10 @@ def test_names_and_parameters(release, module):
 
 @pytest.mark.parametrize(("release", "algorithm"), SCRIPTS_OF)
 def test_a_released_script_trains_resumes_and_plays_as_today_s_does(release, algorithm, monkeypatch, capsys):
-    script, flags = released(release, algorithm), flags_of(SCRIPTS[algorithm], save_model=True, eval_epsilon=1)
+    script, flags = (
+        released(release, algorithm),
+        flags_of(SCRIPTS[algorithm], save_model=True, eval_epsilon=1, eval_episodes=1),
+    )
     for run, folder in ((script.run, "old"), (lambda folder, **flags: train(algorithm, folder, **flags), "new")):
         with monkeypatch.context() as patch, pytest.raises(Stopped):
             stop_at(92, patch)

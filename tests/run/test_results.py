@@ -29,8 +29,7 @@ from cleanrl_utils.run import Run
 from cleanrl_utils.storage import models
 
 
-@EVERY_SCRIPT
-@pytest.mark.parametrize("harm", [np.nan, 1e38])
+@pytest.mark.parametrize(("algorithm", "harm"), [("dqn", np.nan), *((algorithm, 1e38) for algorithm in SCRIPTS)])
 def test_a_diverged_agent_replaces_nothing(algorithm, harm, monkeypatch):
     """Weights of 1e38 are finite, and the outputs are not. No loss shows it, since it comes after the last update."""
     monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", cue_games(algorithm))

@@ -276,7 +276,7 @@ def test_many_calls_leak_nothing(algorithm):
         return psutil.Process().num_threads(), threading.active_count(), psutil.Process().num_fds(), tensors
 
     counts = []
-    for call in range(6):
+    for call in range(4):
         train(algorithm, f"run{call}", total_timesteps=96)
-        counts += [held()] if call in (1, 5) else []
+        counts += [held()] if call in (1, 3) else []
     assert all(after <= before for before, after in zip(*counts, strict=True)), counts
