@@ -363,7 +363,7 @@ def train(args: Args) -> dict[str, Any]:
     """Returns the contents of `summary.json`."""
     args = config.with_saved_flags(args)
     check(args)
-    accelerator = Accelerator(args)
+    accelerator = Accelerator(args, if_out_of_memory="lower --batch-size or --buffer-size")
 
     with Run(args, "dqn", globals(), accelerator, counters=["gradient_steps", "target_updates"]) as run:
         envs = run.make_envs()

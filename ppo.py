@@ -294,7 +294,7 @@ def train(args: Args) -> dict[str, Any]:
     """Returns the contents of `summary.json`."""
     args = config.with_saved_flags(args)
     check(args)
-    accelerator = Accelerator(args)
+    accelerator = Accelerator(args, if_out_of_memory="lower --num-steps or --num-envs, or raise --num-minibatches")
     device = accelerator.device
     total_steps = args.total_timesteps - args.total_timesteps % (args.num_envs * args.num_steps)
 

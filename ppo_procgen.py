@@ -378,7 +378,7 @@ def train(args: Args) -> dict[str, Any]:
     if args.eval_every is None:
         args = replace(args, eval_every=1_000_000 if args.num_levels else 0)
     check(args)
-    accelerator = Accelerator(args)
+    accelerator = Accelerator(args, if_out_of_memory="lower --num-steps or --num-envs, or raise --num-minibatches")
     device = accelerator.device
     total_steps = args.total_timesteps - args.total_timesteps % (args.num_envs * args.num_steps)
 

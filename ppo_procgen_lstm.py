@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from cleanrl_utils import checks, cli, config, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.accelerate.piecewise import PiecewiseSequential
+from cleanrl_utils.accelerate.recurrence import fused_lstm, unfuse_if_edited
 from cleanrl_utils.contract import Free, Policy
 from cleanrl_utils.envs import procgen, recorded
 from cleanrl_utils.errors import require
@@ -239,6 +240,8 @@ def count_features(layers: list[nn.Module], shape: tuple[int, ...]) -> int:
 class LSTM(nn.Module):
     """The cell of openai/baselines, plain or with layer normalisation. A memory is (games, 2, size): c, then h."""
 
+    fused = False  # whether cuDNN's cell stands in for the loop over a rollout, as it does while the two agree
+
     def __init__(self, inputs: int, size: int, layer_norm: bool) -> None:
         super().__init__()
         self.from_input = nn.Linear(inputs, 4 * size, bias=False)
@@ -257,6 +260,8 @@ class LSTM(nn.Module):
     def forward(self, x: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """For inputs of (games, steps, features): every step's h, and the memory after the last."""
         drives = self.input_norm(self.from_input(x)) + self.bias  # the part that need not wait for the step before
+        if self.fused and x.shape[1] > 1:
+            return fused_lstm(drives, firsts, memory, self.from_hidden.weight)
         (c, h), outputs = memory.unbind(1), []
         keeps = (~firsts).unsqueeze(2).to(memory.dtype).unbind(1)
         for t, drive in enumerate(drives.unbind(1)):
@@ -427,13 +432,14 @@ def train(args: Args) -> dict[str, Any]:
     if args.eval_every is None:
         args = replace(args, eval_every=1_000_000 if args.num_levels else 0)
     check(args)
-    accelerator = Accelerator(args)
+    accelerator = Accelerator(args, if_out_of_memory="lower --num-steps or --num-envs, or raise --num-minibatches")
     device = accelerator.device
     total_steps = args.total_timesteps - args.total_timesteps % (args.num_envs * args.num_steps)
 
     with Run(args, "ppo_lstm", globals(), accelerator, counters=["gradient_steps"]) as run:
         envs = run.make_envs()  # this rank's share
         agent = run.make_network(envs)
+        agent.lstm.fused = accelerator.is_gpu and not args.layer_norm
         if args.compile:  # which takes one step of the memory, and not an unrolled rollout
             agent.lstm.forward = torch.compiler.disable(agent.lstm.forward, recursive=False)
         # Tensors, changed in place, so that a CUDA graph sees them anneal.
@@ -473,6 +479,7 @@ def train(args: Args) -> dict[str, Any]:
         count = run.count
         while count.global_step < total_steps:
             run.checkpoint()  # a stop during this iteration comes back here
+            unfuse_if_edited(agent.lstm, agent.lstm.from_input.in_features, args.lstm_size)
             remaining = 1 - count.global_step / total_steps
             learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
             clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))

@@ -295,15 +295,13 @@ def train(args: Args) -> dict[str, Any]:
     """Returns the contents of `summary.json`."""
     args = config.with_saved_flags(args)
     check(args)
-    accelerator = Accelerator(args)
+    accelerator = Accelerator(args, if_out_of_memory="lower --num-steps or --num-envs, or raise --num-minibatches")
     total_steps = args.total_timesteps - args.total_timesteps % (args.num_envs * args.num_steps)
 
     with Run(args, "pqn", globals(), accelerator, counters=["gradient_steps"]) as run:
         envs = run.make_envs()
         q_network = run.make_network(envs)
-        # A tensor, changed in place, so that a CUDA graph sees it anneal.
-        learning_rate = torch.tensor(args.learning_rate, device=accelerator.device)
-        optimizer = torch.optim.RAdam(q_network.parameters(), learning_rate, **accelerator.radam_options)
+        optimizer = torch.optim.RAdam(q_network.parameters(), args.learning_rate, **accelerator.radam_options)
         scores: deque[float] = deque(maxlen=20)
         run.start(total_steps, q_network=q_network, optimizer=optimizer, scores=scores)
 
@@ -333,7 +331,8 @@ def train(args: Args) -> dict[str, Any]:
         count, exploration_steps = run.count, args.exploration_fraction * args.total_timesteps
         while count.global_step < total_steps:
             run.checkpoint()  # a stop during this iteration comes back here
-            learning_rate.fill_(args.learning_rate * (1 - count.global_step / total_steps if args.anneal_lr else 1))
+            learning_rate = args.learning_rate * (1 - count.global_step / total_steps if args.anneal_lr else 1)
+            accelerator.set_learning_rate(optimizer, learning_rate)
 
             # Collect a rollout, epsilon-greedily. Reading the values is the one wait for the GPU.
             for t in range(args.num_steps):

@@ -495,7 +495,7 @@ def train(args: Args) -> dict[str, Any]:
     """Returns the contents of `summary.json`."""
     args = config.with_saved_flags(args)
     check(args)
-    accelerator = Accelerator(args)
+    accelerator = Accelerator(args, if_out_of_memory="lower --batch-size or --buffer-size")
 
     with Run(args, "rainbow", globals(), accelerator, counters=["gradient_steps", "target_updates"]) as run:
         envs = run.make_envs()
@@ -535,23 +535,20 @@ def train(args: Args) -> dict[str, Any]:
                 all_losses.append(losses.detach())
             return torch.stack(all_losses), {"losses/td_loss": loss.detach(), "losses/q_values": q_values}
 
-        count, stats, losses = run.count, {}, None
+        count, stats = run.count, {}
         exploration_steps = args.exploration_fraction * args.total_timesteps
         obs = replay.begin(envs.reset()[0])
+        q_network.draw_noise()
+        best = accelerator.arrays(greedy(accelerator.tensor(obs)))
         while count.global_step < args.total_timesteps:
             run.checkpoint()
 
-            # Act, on the noise of the last updates or epsilon-greedily.
-            if losses is None:
-                q_network.draw_noise()
+            # Act greedily under the noise, or else epsilon-greedily.
             annealed = linear_schedule(args.start_e, args.end_e, exploration_steps, count.global_step)
             epsilon = 0 if args.noisy else annealed
-            actions = np.random.randint(envs.single_action_space.n, size=args.num_envs)
-            explore = np.random.random(args.num_envs) < epsilon
-            if not explore.all():
-                actions = np.where(explore, actions, greedy(accelerator.tensor(obs)).cpu().numpy())
+            at_random = np.random.randint(envs.single_action_space.n, size=args.num_envs)
+            actions = np.where(np.random.random(args.num_envs) < epsilon, at_random, best)
             count.global_step += args.num_envs
-            run.lap("acting")
 
             # Make the updates that these steps are owed. A GPU works through them while the games step.
             learning_steps = count.global_step - args.learning_starts
@@ -573,9 +570,13 @@ def train(args: Args) -> dict[str, Any]:
             obs = replay.add(actions, rewards, terminations, truncations, next_obs, infos)
             run.lap("environments")
 
-            # Only now read the losses, which a GPU has had time to finish.
+            # Choose the next actions, under the last update's noise. They and the losses are the one wait for the GPU.
+            if losses is None:
+                q_network.draw_noise()
+            best, losses = accelerator.arrays((greedy(accelerator.tensor(obs)), losses))
+            run.lap("acting")
             if losses is not None:
-                replay.prioritize(ids, losses.cpu().numpy())
+                replay.prioritize(ids, losses)
                 run.lap("learning")
 
             run.log_episodes(infos)

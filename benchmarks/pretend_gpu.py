@@ -29,7 +29,7 @@ class FrozenGraph(_trace.Trace):
 
     def __init__(self) -> None:
         super().__init__()
-        self.launches: list[tuple[Any, Sequence[Any], dict[str, Any], list[Any]]] = []
+        self.launches: list[tuple[Any, Sequence[Any], dict[str, Any], list[Any], bool]] = []
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +43,7 @@ class FrozenGraph(_trace.Trace):
         if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
             # Aliases, so that autograd, which counts references, does what it would do unobserved.
             args, kwargs, made = torch.utils._pytree.tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
-            self.launches.append((operator, args, kwargs, _trace.leaves(made)))
+            self.launches.append((operator, args, kwargs, _trace.leaves(made), torch.is_grad_enabled()))
         return result
 
     @contextlib.contextmanager
@@ -60,8 +60,10 @@ class FrozenGraph(_trace.Trace):
     @torch.no_grad()
     def replay(self) -> None:
         self.counts["launches"] += 1
-        for operator, args, kwargs, places in self.launches:
-            for place, result in zip(places, _trace.leaves(operator(*args, **kwargs)), strict=True):
+        for operator, args, kwargs, places, learns in self.launches:
+            with torch.set_grad_enabled(learns):  # by which oneDNN's LSTM decides what to keep
+                results = operator(*args, **kwargs)
+            for place, result in zip(places, _trace.leaves(results), strict=True):
                 if isinstance(result, Tensor) and _trace.memory(result) != _trace.memory(place):
                     place.copy_(result)
 
@@ -71,13 +73,13 @@ def pretending() -> Iterator[Counter[str]]:
     """Inside, `--cuda` and `--cuda-graphs` take effect. Gives the running count of uploads, launches and waits."""
     counts = FrozenGraph.counts = Counter[str]()
     set_up, ship, to_float = Accelerator.__init__, _transfer._ship, Tensor.__float__
-    load = torch.optim.Optimizer.load_state_dict
+    load, radam = torch.optim.Optimizer.load_state_dict, sys.modules["torch.optim.radam"]
 
-    def set_up_pretended(self: Accelerator, args: Any) -> None:
-        set_up(self, args)
+    def set_up_pretended(self: Accelerator, args: Any, *advice: str, **options: str) -> None:
+        set_up(self, args, *advice, **options)
         if args.cuda:
             self.device, self.graphs, self.notes = DEVICE, args.cuda_graphs, ["The GPU is pretended."]
-            self.radam_options = {"capturable": True}
+            self.is_gpu, self.radam_options = True, {"capturable": self.graphs}
 
     def load_on_device(optimizer: torch.optim.Optimizer, state: Any) -> None:
         load(optimizer, torch.utils._pytree.tree_map_only(Tensor, Tensor.clone, state))
@@ -95,13 +97,16 @@ def pretending() -> Iterator[Counter[str]]:
     replacements: list[tuple[Any, str, Any]] = [
         (Accelerator, "__init__", set_up_pretended),
         (torch.optim.Optimizer, "load_state_dict", load_on_device),
-        (sys.modules["torch.optim.radam"], "_get_capturable_supported_devices", lambda **options: ["cpu"]),
+        (radam, "_get_capturable_supported_devices", lambda **options: ["cpu"]),
+        (radam, "_default_to_fused_or_foreach", lambda *inputs, **options: (False, True)),
         (_transfer, "on_host", on_host),
         (_transfer, "_ship", counted("uploads", ship)),
         (Tensor, "cpu", to_host),
         (Tensor, "__float__", counted("waits", to_float)),
         (torch.cuda, "is_available", lambda: False),
         (torch.cuda, "mem_get_info", mock.Mock(return_value=(10**11, 10**11))),
+        (torch.cuda, "memory_allocated", mock.Mock(return_value=0)),
+        (torch.cuda, "memory_reserved", mock.Mock(return_value=0)),
         (torch.cuda, "synchronize", counted("waits", lambda: None)),
         (torch.cuda, "Stream", object),
         (torch.cuda, "stream", contextlib.nullcontext),

@@ -51,11 +51,12 @@ def common(args: Any) -> None:
         require(not re.search("[\ud800-\udfff]", str(value)), f"{flag(name)} is not UTF-8 text: {value!a}; retype it")
 
 
-def fits_in_memory(needs: dict[str, float]) -> None:
-    """`needs` gives the bytes that each flag costs one process."""
+def fits_in_memory(needs: dict[str, float]) -> float:
+    """`needs` gives the bytes that each flag costs one process. Returns all that the run needs."""
     needed, limit = (sum(needs.values()) + PROCESS_BYTES) * distributed.local_size(), machine.memory_limit()
     require(
         needed <= limit,
         f"this run needs {needed / 1e9:,.1f} GB of memory, and the limit here is {limit / 1e9:.1f} GB; "
         f"lower {max(needs, key=lambda name: needs[name])}",
     )
+    return needed

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils import contract, distributed
-from cleanrl_utils.accelerate import _transfer
+from cleanrl_utils.accelerate import _cuda, _transfer
 from cleanrl_utils.errors import require
 from cleanrl_utils.system import machine
 
@@ -22,20 +22,24 @@ GPU_HEADROOM = 2e9  # bytes left free for networks, activations and cuDNN
 
 
 class Accelerator:
-    """Resolves `--cuda`, `--precision`, `--compile` and `--cuda-graphs`. `notes` says what could not be had."""
+    """Resolves `--cuda`, `--precision`, `--compile` and `--cuda-graphs`. `notes` says what could not be had.
 
-    def __init__(self, args: Any) -> None:
+    `if_out_of_memory` is the advice that a run then ends with.
+    """
+
+    def __init__(self, args: Any, if_out_of_memory: str = "use smaller batches") -> None:
         contract._require_flags(args, "cuda", "precision", "compile", "cuda_graphs")
         cuda = args.cuda and torch.cuda.is_available()
         self.device = torch.device("cuda", distributed.local_rank()) if cuda else torch.device("cpu")
+        self.is_gpu, self.if_out_of_memory = cuda, if_out_of_memory
         self.precision = args.precision or ("tf32" if cuda else "fp32")
         self.compiles = args.compile
         self.graphs = args.cuda_graphs and cuda and distributed.size() == 1
         self.adam_options: dict[str, Any] = {"fused": True, "capturable": self.graphs}
-        self.radam_options: dict[str, Any] = {"capturable": self.device != _transfer.HOST}  # or it reads the GPU
+        self.radam_options: dict[str, Any] = {"capturable": self.graphs}
         self.notes = []
         if args.cuda and not cuda:
-            self.notes.append("No CUDA GPU was found, so this run uses the CPU.")
+            self.notes.append(_cuda.verdict())
         if args.cuda_graphs and not self.graphs:
             reason = "exchanges between ranks are not captured" if cuda else "it needs a CUDA GPU"
             self.notes.append(f"--cuda-graphs is off: {reason}.")
@@ -47,7 +51,8 @@ class Accelerator:
             require(any(map(shutil.which, compilers)), f"--compile needs {compilers[0]}; install it or drop the flag")
 
         if cuda:
-            self._set_up_cuda(args.torch_deterministic)
+            _cuda.set_up(self.device, self.precision, args.torch_deterministic)
+            self._note_modes(args.torch_deterministic)
         else:
             machine._keep_freed_memory()
         # Beside a GPU the cores belong to the games, and torch's idle threads would spin on them.
@@ -55,17 +60,7 @@ class Accelerator:
         self.threads = torch.get_num_threads()
         self._in_pieces_once = functools.lru_cache(8)(self.in_pieces)
 
-    def _set_up_cuda(self, deterministic: bool) -> None:
-        gpus = torch.cuda.device_count()
-        require(distributed.local_size() <= gpus, f"more ranks than the {gpus} GPUs here; lower --nproc-per-node")
-        torch.cuda.set_device(self.device)
-        require(
-            self.precision != "bf16" or torch.cuda.is_bf16_supported(including_emulation=False),
-            "--precision bf16 needs an Ampere GPU or later; use fp32",
-        )
-        torch.backends.cudnn.deterministic = deterministic
-        torch.backends.cudnn.benchmark = not deterministic
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.precision == "tf32"
+    def _note_modes(self, deterministic: bool) -> None:
         unused = {"--cuda-graphs": not self.graphs and distributed.size() == 1, "--compile": not self.compiles}
         if faster := [flag for flag in unused if unused[flag]]:
             self.notes.append(f"For more speed, try {' and '.join(faster)}; see docs/performance.md.")
@@ -82,6 +77,14 @@ class Accelerator:
         }
         return ", ".join([device, self.precision, *(mode for mode in modes if modes[mode])])
 
+    def set_learning_rate(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
+        """For every group. A graph sees only a tensor change, and without one RAdam is far quicker with a number."""
+        for group in optimizer.param_groups:
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = torch.tensor(rate, device=self.device) if self.graphs else rate
+
     def tensor(self, array: np.ndarray | Tensor, out: Tensor | None = None) -> Tensor:
         """`array` on the device, without waiting for it; or copied into `out`, wherever that is."""
         return _transfer.upload(array, self.device, out)
@@ -89,6 +92,10 @@ class Accelerator:
     def tensors(self, nest: Any) -> Any:
         """The same for all that is in nested tuples, lists and dicts, such as a replay's batch, in one upload."""
         return _transfer.deliver(nest, self.device)
+
+    def arrays(self, nest: Any) -> Any:
+        """The way back: all the tensors in it as NumPy arrays, for one wait."""
+        return _transfer.download(nest, self.device)
 
     def storage(self, shape: Sequence[int], dtype: Any, beside: float = 0) -> Tensor:
         """Zeros to keep frames in: on the GPU if they fit `beside` more bytes, else in host memory."""

@@ -1,5 +1,6 @@
 """Getting data to the device in few transfers, and room for frames there."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cleanrl_utils import checks
+from cleanrl_utils.system import machine
 from cleanrl_utils.system._console import say
 
 HOST = torch.device("cpu")
@@ -115,22 +117,31 @@ def deliver(nest: Any, device: torch.device) -> Any:
     return layout.unflatten(leaves)
 
 
+def download(nest: Any, device: torch.device) -> Any:
+    leaves, layout = flatten(nest)
+    copies = [leaf.detach().to(HOST, non_blocking=True) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    if device != HOST:
+        torch.cuda.synchronize()
+    return layout.unflatten([copy.numpy() if isinstance(copy, Tensor) else copy for copy in copies])
+
+
 def zeros(shape: Sequence[int], dtype: Any, device: torch.device, spare: float) -> tuple[Tensor, torch.device]:
     """Zeros on `device` if `spare` bytes are then still free there, else in host memory; and where they are.
 
-    It allocates first and looks afterwards, since other runs on the same GPU may be allocating too.
+    A sweep's worker keeps to its share of the GPU, or the first ones would leave no room for the last. Beyond that
+    it allocates first and looks afterwards, since other programs may be allocating too.
     """
     if device != HOST:
-        try:
-            tensor = torch.zeros(shape, dtype=_torch_type(np.dtype(dtype)), device=device)
-            if torch.cuda.mem_get_info(device)[0] >= spare:
-                return tensor, device
-            del tensor
-        except torch.OutOfMemoryError:
-            pass
+        size, workers = np.prod(shape, dtype=float) * np.dtype(dtype).itemsize, machine._workers_on_this_gpu()
+        with contextlib.suppress(torch.OutOfMemoryError):
+            if (torch.cuda.memory_allocated(device) + size + spare) * workers <= torch.cuda.mem_get_info(device)[1]:
+                tensor = torch.zeros(shape, dtype=_torch_type(np.dtype(dtype)), device=device)
+                if torch.cuda.mem_get_info(device)[0] >= spare:
+                    return tensor, device
+                del tensor
         torch.cuda.empty_cache()
-        size = np.prod(shape, dtype=float) * np.dtype(dtype).itemsize
-        checks.fits_in_memory({"the number of frames kept, which do not fit on the GPU either": size})
+        flags = "the number of frames kept" if workers == 1 else "--workers, or the number of frames kept"
+        checks.fits_in_memory({f"{flags}, which do not fit on the GPU either": size * workers})
         say(f"{size / 1e9:.1f} GB of frames do not fit on the GPU, so they stay in host memory.")
     # The kernel hands out pages as they are first written. NumPy asks for huge ones, which keeps random reads fast.
     return torch.from_numpy(np.zeros(shape, dtype)), HOST

@@ -189,6 +189,8 @@ class _Graph:
     def capture(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
         before = {tensor: tensor.grad for tensor in self._parameters}
+        torch.cuda.empty_cache()
+        reserved = torch.cuda.memory_reserved(self.device)
         try:
             with _capturing(self._graph, self.stream):
                 self._outputs = self._apply()
@@ -196,6 +198,9 @@ class _Graph:
             with contextlib.suppress(Exception), _capturing(torch.cuda.CUDAGraph(), self.stream):
                 self._block.zero_()  # only a capture that ends well puts the random generator back to ordinary use
             raise Unfit(f"could not be captured ({first_line(error.__context__ or error)})") from None
+        # The graph keeps its memory, and a check needs as much again. A check that ran out could not be made twice.
+        if torch.cuda.memory_reserved(self.device) - reserved > torch.cuda.mem_get_info(self.device)[0]:
+            raise Unfit("would need its activations twice over, for which the GPU has too little memory")
         self._gradients = [(tensor, tensor.grad) for tensor, old in before.items() if tensor.grad is not old]
 
     def replay(self) -> tuple[list[Any], PyTreeSpec]:

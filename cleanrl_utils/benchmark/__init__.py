@@ -156,6 +156,8 @@ def divide(workers: int, cores: list[int], usable: int, gpus: list[str], command
         variables = {} if any(map(os.environ.get, names)) else dict.fromkeys(names, str(max(1, threads)))
         if own_gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
+        if gpus and (neighbours := len(range(i % len(gpus), workers, len(gpus)))) > 1:
+            variables[machine._GPU_WORKERS] = str(neighbours)
         shares.append((variables, own_cores))
     return shares
 
@@ -214,9 +216,9 @@ def describe_failures(failed: list[Job]) -> str:
     return "\n".join([f"{len(failed)} failed:", *lines])
 
 
-def _prepared(jobs: list[Job], args: argparse.Namespace) -> list[Job]:
-    """Refuse what cannot run, then record the sweep and its code. Return the jobs that are left."""
-    command = jobs[0].command
+def _prepared(jobs: list[Job], args: argparse.Namespace) -> tuple[list[Job], float]:
+    """Refuse what cannot run, then record the sweep and its code. Return the jobs that are left, and one's bytes."""
+    command, needed = jobs[0].command, 0.0
     require(
         args.slurm or shutil.which(command[0], path=search_path()), f"--command: there is no program {command[0]!r}"
     )
@@ -237,12 +239,12 @@ def _prepared(jobs: list[Job], args: argparse.Namespace) -> list[Job]:
             print(f"warning: {code.script.name} does not call cli.main, so its flags go unchecked.", file=sys.stderr)
         elif not args.no_check:
             print(f"Checking the flags of {len(left)} runs.", flush=True)
-            _check.require_runnable(left, code, _ranks(command, 1, 1), is_here=not args.slurm)
+            needed = _check.require_runnable(left, code, _ranks(command, 1, 1), is_here=not args.slurm)
         code = _command.keep(code, args.out)
     for job in set(jobs) - set(left):  # another command may have failed in its folder since
         _sweeps.note_exit(job.log, None)
     write_manifest([dataclasses.replace(job, code=code) for job in jobs], args.out)
-    return [dataclasses.replace(job, code=code) for job in left]
+    return [dataclasses.replace(job, code=code) for job in left], needed
 
 
 def sweep(argv: Sequence[str] | None = None) -> None:
@@ -251,7 +253,7 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     if args.workers == 0:
         print("\n".join(shlex.join(job.command) for job in jobs))
         return
-    left = _prepared(jobs, args)
+    left, needed = _prepared(jobs, args)
     out = shlex.quote(str(args.out))
     print(f"{len(jobs)} runs, {len(jobs) - len(left)} already finished.")
     print(f"Status: python -m cleanrl_utils.status {out}", flush=True)
@@ -264,7 +266,11 @@ def sweep(argv: Sequence[str] | None = None) -> None:
         wanted = min(args.workers or max(1, len(gpus)), len(left))
         if wanted > machine.cores():
             print(f"Using {machine.cores()} workers, one per core.")
-        workers = divide(min(wanted, machine.cores()), machine.core_ids(), machine.cores(), gpus, left[0].base_command)
+            wanted = machine.cores()
+        if wanted * needed > machine.memory_limit():
+            wanted = int(machine.memory_limit() // needed)
+            print(f"Memory allows {wanted} at once, since a run may need {needed / 1e9:.1f} GB. --no-check lifts that.")
+        workers = divide(wanted, machine.core_ids(), machine.cores(), gpus, left[0].base_command)
         for job in left:
             _sweeps.note_exit(job.log, None)
         with _sweeps.queued(args.out / _sweeps.LOGS, (job.name for job in left)):

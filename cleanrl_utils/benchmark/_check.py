@@ -33,8 +33,8 @@ def can_check(code: _command.Code) -> bool:
     return any(isinstance(node, ast.Call) and ast.unparse(node.func) == "cli.main" for node in nodes)
 
 
-def require_runnable(jobs: Sequence[Job], code: _command.Code, ranks: int, is_here: bool) -> None:
-    """`is_here` says whether the runs will have this machine's memory and GPUs."""
+def require_runnable(jobs: Sequence[Job], code: _command.Code, ranks: int, is_here: bool) -> float:
+    """`is_here` says whether the runs will have this machine's memory and GPUs. Returns the largest one's bytes."""
     launcher = jobs[0].command[: code.start]
     python = next((launcher[: i + 1] for i, word in enumerate(launcher) if _command.is_python(word)), [sys.executable])
     variables = dict(RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)) if ranks > 1 else {}
@@ -59,24 +59,41 @@ def require_runnable(jobs: Sequence[Job], code: _command.Code, ranks: int, is_he
         raise UsageError(
             f"no run was started, since {code.script.name} fails here; --no-check skips this trial.\n{ending}"
         )
+    found = json.loads(result.stdout.partition("\0")[2].partition("\n")[0] or "[[], []]")
+    for warning in found[1]:
+        print(warning, file=sys.stderr)
+    return max(found[0], default=0)
 
 
 def _in_child() -> None:
     request = json.load(sys.stdin)
     copy, script = map(Path, request["path"])
+    fits_here, sizes = checks.fits_in_memory, list[float]()
 
     def check_all(args_class: type, train: Callable[..., object]) -> None:
         names = getattr(train, "__globals__", {})
-        steps = [names.get("check"), request["is_here"] and names.get("Accelerator")]  # as `train` begins
+        notes: set[str] = set()
+
+        def begin(args: Any) -> None:
+            """As `train` does."""
+            if "check" in names:
+                names["check"](args)
+            if request["is_here"] and "Accelerator" in names:
+                notes.update(names["Accelerator"](args).notes)
+
         try:
-            _check_runs(request["runs"], args_class, *filter(None, steps), script=copy)
+            _check_runs(request["runs"], args_class, begin, copy)
         except UsageError as error:
             sys.exit(f"\0{error}")  # the mark tells it from whatever else the script has printed
+        print("\0" + json.dumps([sizes, [note for note in notes if note.startswith("warning:")]]))
         sys.exit(0)
 
+    def fits_in_memory(needs: dict[str, float]) -> float:
+        sizes.append(fits_here(needs) if request["is_here"] else 0)
+        return sizes[-1]
+
     cli.main = check_all  # type: ignore[assignment]
-    if not request["is_here"]:
-        checks.fits_in_memory = lambda needs: None
+    checks.fits_in_memory = fits_in_memory
     sys.path[0] = str(copy.parent)
     sys.path.insert(1, str(script.parent))
     sys.argv[1:] = ["--help"]  # so that no other way through the script trains
@@ -84,9 +101,7 @@ def _in_child() -> None:
     runpy.run_path(str(copy), run_name="__main__")
 
 
-def _check_runs(
-    runs: list[dict[str, Any]], args_class: type, *steps: Callable[[Any], object], script: Path | None = None
-) -> None:
+def _check_runs(runs: list[dict[str, Any]], args_class: type, begin: Callable[[Any], None], script: Path) -> None:
     """Parsing is slow, so it is done once for each command and each game. The sweep's flags are the last six words."""
     parsed: dict[tuple[str, ...], Any] = {}
     owners: dict[str, str] = {}
@@ -97,8 +112,8 @@ def _check_runs(
             if tuple(words) not in parsed or env_id not in games:
                 parsed[tuple(words)] = cli.parse(args_class, list(run["words"]))
             args = dataclasses.replace(parsed[tuple(words)], env_id=env_id, seed=int(seed), run_dir=run_dir)
-            for step in () if (*words, env_id) in checked else steps:
-                step(args)
+            if (*words, env_id) not in checked:
+                begin(args)
             checked.add((*words, env_id))
             games.add(env_id)
             _require_fit_folder(args, script)
@@ -108,7 +123,7 @@ def _check_runs(
             raise UsageError(f"{run['name']}: {error}") from None
 
 
-def _require_fit_folder(args: Any, script: Path | None) -> None:
+def _require_fit_folder(args: Any, script: Path) -> None:
     folder, model = Path(args.run_dir), getattr(args, "load_model", None)
     if (folder / _layout.CONFIG).exists():
         try:
@@ -116,8 +131,7 @@ def _require_fit_folder(args: Any, script: Path | None) -> None:
         except UsageError:  # one damaged run fails by itself, and does not hold up the rest
             return
         config.require_same_experiment(folder, saved, args, saved["algorithm"])
-        if script:
-            run_folder._require_same_script(folder, saved, script)
+        run_folder._require_same_script(folder, saved, script)
     elif model:
         path = _console.path(model)
         require(path.exists(), f"--load-model: there is no {model}")

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 
 from cleanrl_utils import agent, scores, video
+from cleanrl_utils.accelerate import _cuda
 from cleanrl_utils.enjoy.window import Window
 from cleanrl_utils.envs import _require_pictures, _suites, atari
 from cleanrl_utils.errors import require
@@ -79,6 +80,10 @@ def enjoy(args: Args) -> Evaluation:
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
     player = agent.Agent(model, copy, args.script, device, _given(args))
     script, settings, network = player._script, player.args, player.network
+    if device == "cuda":  # as in the run's own evaluation
+        flags = {"cuda": True, "torch_deterministic": True} | vars(settings)
+        precision = flags.get("precision") or ("tf32" if flags["cuda"] else "fp32")
+        _cuda.set_arithmetic(precision, flags["torch_deterministic"])
     if args.capture_video or args.inspect or args.render:
         _require_pictures(player._envs)
 

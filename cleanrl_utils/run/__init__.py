@@ -28,7 +28,7 @@ from cleanrl_utils.run._checkpoints import Checkpoints, Parts, statistics_in
 from cleanrl_utils.run.progress import _Metrics
 from cleanrl_utils.storage import _layout
 from cleanrl_utils.storage.run_folder import RunFolder
-from cleanrl_utils.system import _console, files, signals
+from cleanrl_utils.system import _console, files, machine, signals
 
 Evaluate = Callable[[str | None], Evaluation]  # takes the name to record a video under, or None
 
@@ -116,14 +116,15 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         self._failed = error is not None
-        if (
-            self.logs
-        ):  # the caller's frame refers to the run, and would keep a replay buffer until the collector came by
+        if self.logs:  # the caller's frame refers to the run, and would keep a replay buffer until it was collected
             self._cleanup.callback(self._parts.forget_variables)
         if isinstance(error, Diverged) and self._checkpoints:
             step = self._checkpoints.saved_step
             kept = "" if step is None else f" The checkpoint from step {step:,} is kept."
             error = RunError(f"training diverged by step {self.count.global_step:,}: {error}.{kept}")
+        if error and _console.is_out_of_memory(error):
+            others = ", or lower --workers" if machine._workers_on_this_gpu() > 1 else ""
+            error.add_note(self.accelerator.if_out_of_memory + others)
         if error is None or isinstance(error, Stopped | KeyboardInterrupt):
             self._folder._note_state("stopped")
         else:

@@ -26,6 +26,11 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    words = "out of memory|can't allocate memory|ALLOC_FAILED|ALLOCATION_FAILED"  # torch's, cuBLAS's and cuDNN's
+    return isinstance(error, MemoryError) or bool(re.search(words, str(error)))
+
+
 class _Forgiving:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -78,9 +83,10 @@ def run(command: Callable[[], object]) -> None:
         except KeyboardInterrupt:
             sys.exit(130)
         except (MemoryError, RuntimeError) as error:
-            if not isinstance(error, MemoryError) and not re.search("out of memory|can't allocate memory", str(error)):
+            if not is_out_of_memory(error):
                 raise
-            print(f"error: out of memory ({first_line(error)})", file=sys.stderr)
+            cause = first_line(error).partition(". GPU ")[0]  # torch goes on for a paragraph
+            print(f"error: out of memory ({cause})", *getattr(error, "__notes__", ()), sep="; ", file=sys.stderr)
             sys.exit(1)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+_GPU_WORKERS = "ONEFILE_RL_GPU_WORKERS"  # a sweep sets it for its runs
 
 
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
@@ -51,6 +52,10 @@ def cores() -> int:
     version_1 = zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), _cgroup_values("cpu", "cpu.cfs_period_us"), strict=False)
     quotas = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in version_1)]
     return min([len(core_ids()), *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
+
+
+def _workers_on_this_gpu() -> int:
+    return int(os.environ.get(_GPU_WORKERS) or 1)
 
 
 def _state_folder() -> Path:

@@ -2,17 +2,20 @@
 
 import contextlib
 import gc
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from copies import edited
-from helpers import SCRIPTS, cue_games, train, weights
+from helpers import SCRIPTS, cue_games, same, state, train, weights
 from test_replay import check_against_naive
 
-from benchmarks import pretend_gpu
-from cleanrl_utils.accelerate import Accelerator, _transfer
+from benchmarks import operators, pretend_gpu
+from cleanrl_utils import seeding
+from cleanrl_utils.accelerate import _cuda, _transfer
 from cleanrl_utils.accelerate.cuda_graphs import Graphed
+from cleanrl_utils.accelerate.recurrence import unfuse_if_edited
 from cleanrl_utils.ring import FrameRing
 from cleanrl_utils.run import Run
 
@@ -50,9 +53,9 @@ def test_a_dqn_step_is_two_uploads_two_launches_and_one_wait(graphs, train_frequ
     assert set(steps[43:]) == {(2, 2 * graphs, 1)}  # past the checks of the 32nd calls
 
 
-def test_a_rainbow_step_waits_once_more_for_its_priorities(monkeypatch):
+def test_a_rainbow_step_waits_once_for_its_actions_and_its_priorities(monkeypatch):
     flags = dict(num_envs=8, total_timesteps=480, log_every=10**6, batch_size=2)
-    assert set(traffic("rainbow", monkeypatch, cuda_graphs=True, **flags)[43:]) == {(2, 2, 2)}
+    assert set(traffic("rainbow", monkeypatch, cuda_graphs=True, **flags)[43:]) == {(2, 2, 1)}
 
 
 @pytest.mark.parametrize(("algorithm", "uploads"), [("ppo", 1), ("pqn", 1), ("ppo_lstm", 2)])
@@ -70,6 +73,28 @@ def test_the_scripts_own_options_keep_their_graphs(algorithm, flags, gpu, capsys
     graphed, eager = (train(algorithm, f"run{on}", **ON_GPU, **flags, cuda_graphs=on) for on in (True, False))
     assert "without its CUDA graph" not in capsys.readouterr().out
     torch.testing.assert_close(weights(graphed), weights(eager), atol=1e-6, rtol=0)
+
+
+def test_rainbow_s_graph_draws_new_noise_for_every_update(gpu, monkeypatch, capsys):
+    seen, log_episodes = [], Run.log_episodes
+
+    def note(run, infos):
+        networks = [run._parts.now()[name] for name in ("q_network", "target_network")]
+        seen.extend(network.value_head[0].noise.cpu().numpy().tobytes() for network in networks)
+        log_episodes(run, infos)
+
+    monkeypatch.setattr(Run, "log_episodes", note)
+    train("rainbow", **ON_GPU, cuda_graphs=True, train_frequency=2)
+    assert len(set(seen[-60::2])) == len(set(seen[-59::2])) == 30
+    assert "without its CUDA graph" not in capsys.readouterr().out
+
+
+def test_pqn_s_optimiser_is_capturable_only_under_graphs_and_anneals_either_way(gpu):
+    for graphs, steps in ((False, 96), (True, 192), (False, 288)):  # each resumes the one before
+        run = train("pqn", **ON_GPU, cuda_graphs=graphs, total_timesteps=steps)
+        (group,) = state(run)["parts"]["optimizer"]["param_groups"]
+        assert (group["capturable"], torch.is_tensor(group["lr"])) == (graphs, graphs)
+        assert float(group["lr"]) == pytest.approx(2.5e-4 * 16 / steps)
 
 
 LOOP, LOSS = "            run.checkpoint()\n", "                optimizer.zero_grad()\n"
@@ -137,6 +162,26 @@ def test_a_capture_that_fails_loses_no_call(gpu):
     assert "could not be captured" in graphed.cause and gc.isenabled()
 
 
+def test_a_graph_that_leaves_no_memory_for_its_checks_is_given_up_and_loses_no_call(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", mock.Mock(side_effect=[1e9, 4e9]))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2e9, 8e9))
+    total = torch.zeros((), device=gpu)
+    graphed = Graphed(lambda x: total.add_(x) * 1, gpu)
+    assert [graphed(np.array(i, np.float32)).item() for i in range(1, 7)] == [1, 3, 6, 10, 15, 21]
+    assert "too little memory" in graphed.cause
+
+
+def test_a_capture_that_runs_out_of_memory_goes_on_eagerly(gpu, capsys):
+    def double(x):
+        if not gc.isenabled():
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return 2 * x
+
+    graphed = Graphed(double, gpu)
+    assert [graphed(np.array(i, np.float32)).item() for i in range(6)] == [0, 2, 4, 6, 8, 10]
+    assert "without its CUDA graph from call 4: it could not be captured (CUDA out of" in capsys.readouterr().out
+
+
 def test_every_call_of_a_graph_counts_once_and_draws_anew(gpu):
     total = torch.zeros((), device=gpu)
     add = Graphed(lambda x: (total.add_(x) * 1, torch.rand((), device=gpu)), gpu)
@@ -160,15 +205,62 @@ def test_frames_go_to_the_host_when_another_run_takes_the_memory_first(gpu, monk
     assert FrameRing(10, (2, 2), gpu).device == _transfer.HOST and "host memory" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("flags", "note"),
-    [({}, "try --cuda-graphs and --compile"), ({"compile": True, "cuda_graphs": True}, "may not repeat")],
-)
-def test_a_cuda_run_leaves_the_cores_to_the_games_and_has_one_note(flags, note, monkeypatch):
-    for name, answer in {"is_available": True, "device_count": 1, "set_device": None}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: answer)
-    threads = []
-    monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    with torch.backends.cudnn.flags(enabled=True):
-        (said,) = Accelerator(SCRIPTS["dqn"].Args(precision="fp32", **flags)).notes
-    assert note in said and threads == [1]
+@pytest.mark.parametrize(("workers", "fits"), [(3, True), (4, False)])
+def test_a_sweep_s_worker_keeps_its_frames_to_its_share_of_the_gpu(workers, fits, gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (8e9, 8e9))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
+    monkeypatch.setenv("ONEFILE_RL_GPU_WORKERS", str(workers))
+    assert FrameRing(10, (2, 2), gpu).device == (gpu if fits else _transfer.HOST)
+
+
+def test_the_recurrent_update_is_a_few_hundred_operators():
+    assert 100 < operators.count("ppo_procgen_lstm", network="cnn", lstm_size=8)["update"] < 300
+
+
+@pytest.mark.parametrize("share_of_firsts", [0, 0.02, 0.5, 1])
+def test_the_fused_lstm_has_the_loop_s_results_and_gradients(share_of_firsts, gpu):
+    _cuda.set_arithmetic("fp32", deterministic=True)
+    torch.manual_seed(0)
+    cell, results = SCRIPTS["ppo_lstm"].LSTM(12, 16, layer_norm=False).to(gpu), []
+    cell.bias.data.normal_()
+    x, memory = (torch.randn(shape, device=gpu, requires_grad=True) for shape in ((3, 256, 12), (3, 2, 16)))
+    firsts = torch.rand(3, 256, device=gpu) < share_of_firsts
+    for cell.fused in (True, False):
+        outputs, last = cell(x, firsts, memory)
+        loss = outputs.sin().mean() + last.square().mean()
+        results.append([outputs, last, *torch.autograd.grad(loss, [x, memory, *cell.parameters()])])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+    assert not results[0][3][firsts[:, 0]].any()  # nothing at all reaches a memory that was cleared
+
+
+CELL, UNROLL = "        c = f.sigmoid() * c +", "            c, h = self.step(drive, c * keeps[t], h * keeps[t])\n"
+CELL_EDITS = {
+    "none": [],
+    "a forget bias": [(CELL, "        c = (f + 1).sigmoid() * c +")],
+    "a clamp that acts late": [(CELL, "        c = f.sigmoid() * c.clamp(-50, 50) +")],
+    "a truncated gradient": [(UNROLL, UNROLL.replace("h * keeps", "h.detach() * keeps"))],
+    "a first memory that is learned, from zeros": [
+        (UNROLL, UNROLL.replace("c * keeps[t]", "c * keeps[t] + self.first * (1 - keeps[t])")),
+        ("        norm = nn.", "        self.first = nn.Parameter(torch.zeros(size))\n..."),
+    ],
+}
+
+
+@pytest.mark.parametrize("edit", CELL_EDITS)
+def test_an_edited_cell_is_never_replaced_by_cudnn_s(edit, gpu, capsys):
+    script = edited("ppo_lstm", *CELL_EDITS[edit])
+    script.make_envs = cue_games("ppo_lstm")
+    with mock.patch.object(script, "fused_lstm", wraps=script.fused_lstm) as fused:
+        script.run(**ON_GPU, network="flat", cuda_graphs=True)
+    said = capsys.readouterr().out
+    assert said.count("a step at a time") == (edit != "none") and "without its CUDA graph" not in said
+    assert (fused.call_count == 1) == (edit != "none")  # in the trial
+
+
+def test_trying_the_fused_lstm_leaves_no_trace(gpu):
+    cell = SCRIPTS["ppo_lstm"].LSTM(6, 4, layer_norm=False)
+    cell.input_norm = torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Dropout())
+    cell.to(gpu).fused, before = True, seeding.get_states(gpu)
+    unfuse_if_edited(cell, 6, 4)
+    assert cell.fused and not cell.input_norm[0].running_mean.any() and cell.bias.grad is None
+    assert same(seeding.get_states(gpu), before)

@@ -122,6 +122,25 @@ def test_a_bad_game_is_refused_before_anything_is_made(monkeypatch):
     assert not Path("o").exists()
 
 
+def test_a_sweep_passes_on_its_script_s_warning_and_starts_no_more_runs_than_memory_holds(monkeypatch, capsys):
+    Path("toy.py").write_text("""
+import dataclasses, types
+from cleanrl_utils import checks, cli
+Args = dataclasses.make_dataclass("Args", [("env_id", str, ""), ("seed", int, 1), ("run_dir", str, "")])
+Args.__module__ = __name__
+check = lambda args: checks.fits_in_memory({"--buffer-size": 1e8})
+Accelerator = lambda args: types.SimpleNamespace(notes=["A remark.", "warning: the GPU is unusable."])
+cli.main(Args, lambda args: None)""")
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    monkeypatch.setattr(benchmark.machine, "cores", lambda: 4)
+    monkeypatch.setattr(benchmark.machine, "memory_limit", lambda: 2e9)
+    monkeypatch.setattr(benchmark, "run_locally", lambda jobs, workers: print(len(workers), "workers"))
+    sweep("--num-seeds", "4", "--workers", "4")
+    said = capsys.readouterr()
+    assert "a run may need 0.6 GB" in said.out and "3 workers" in said.out
+    assert said.err == "warning: the GPU is unusable.\n"
+
+
 def test_a_script_that_cannot_start_is_refused():
     Path("toy.py").write_text("import nonesuch\ncli.main(Args, train)")
     with pytest.raises(UsageError, match=r"(?s)toy.py fails here; --no-check.*No module named 'nonesuch'"):
@@ -147,7 +166,7 @@ def test_every_run_s_flags_are_checked(flags, cause):
     jobs = plan("--env-ids", "maze", "bigfish", *flags, command="python x.py --num-envs 2")
     runs = [{"name": job.name, "words": job.command[2:]} for job in jobs]
     with pytest.raises(UsageError, match=cause):
-        _check._check_runs(runs, SCRIPTS["ppo"].Args, SCRIPTS["ppo"].check)
+        _check._check_runs(runs, SCRIPTS["ppo"].Args, SCRIPTS["ppo"].check, Path("y.py"))
 
 
 def test_another_script_s_folder_is_refused():
@@ -155,7 +174,7 @@ def test_another_script_s_folder_is_refused():
     Path("y.py").write_text("a = 2")
     runs = [{"name": job.name, "words": job.command[2:]} for job in plan("--env-ids", "maze")]
     with pytest.raises(UsageError, match=r"trained by x\.py"):
-        _check._check_runs(runs, SCRIPTS["ppo"].Args, script=Path("y.py"))
+        _check._check_runs(runs, SCRIPTS["ppo"].Args, SCRIPTS["ppo"].check, Path("y.py"))
 
 
 def test_a_large_grid_goes_to_slurm_in_arrays_that_it_accepts(monkeypatch):

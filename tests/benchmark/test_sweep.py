@@ -139,6 +139,7 @@ def test_workers_share_cores_and_gpus(monkeypatch):
     shares = benchmark.divide(3, list(range(8)), 8, ["4", "6"])
     assert [cores for _, cores in shares] == [[0, 1], [2, 3, 4], [5, 6, 7]]
     assert [variables["CUDA_VISIBLE_DEVICES"] for variables, _ in shares] == ["4", "6", "4"]
+    assert [variables.get("ONEFILE_RL_GPU_WORKERS") for variables, _ in shares] == ["2", None, "2"]
     shares = benchmark.divide(2, list(range(64)), 4, ["0", "1", "2", "3"])
     assert [(v["OMP_NUM_THREADS"], v["CUDA_VISIBLE_DEVICES"]) for v, _ in shares] == [("2", "0,2"), ("2", "1,3")]
 

@@ -48,7 +48,7 @@ def test_all_that_the_recurrent_script_changes_in_ppo_s_loop_and_loss_is_about_m
         before, after = plain[name].splitlines(), recurrent[name].splitlines()
         for kind, _, _, start, stop in difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
             lines = "\n".join(after[start:stop])
-            assert kind == "equal" or re.search("memory|firsts|ppo_lstm|steps=args.num_steps", lines)
+            assert kind == "equal" or re.search("memory|firsts|lstm|steps=args.num_steps", lines)
 
 
 def test_flags_of_one_name_agree():

@@ -1,0 +1,124 @@
+"""What a user with a GPU is told, and what is set for them. The GPU, its driver and `nvidia-smi` are made up."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from helpers import EVERY_SCRIPT, SCRIPTS, small_args, train
+
+from cleanrl_utils import agent, cli, enjoy
+from cleanrl_utils.accelerate import Accelerator, _cuda
+from cleanrl_utils.errors import UsageError
+from cleanrl_utils.run import Run
+
+pytestmark = pytest.mark.quick
+CUDNN, MATMUL = torch.backends.cudnn, torch.backends.cuda.matmul
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """`answer` is what nvidia-smi does, and `device` the vendor and class of what is on the bus."""
+
+    def make(answer=None, build="13.0", device=("0x10de", "0x030200"), is_listed=False):
+        Path("bus/0").mkdir(parents=True)
+        for name, text in zip(("vendor", "class"), device, strict=True):
+            Path("bus/0", name).write_text(f"{text}\n")
+        if answer:
+            Path("nvidia-smi").write_text(f"#!/bin/sh\n{answer}\n")
+            Path("nvidia-smi").chmod(0o755)
+        monkeypatch.setattr(_cuda, "_QUERY", [str(Path("nvidia-smi").resolve()), *_cuda._QUERY[1:]])
+        monkeypatch.setattr(_cuda, "_BUS", Path("bus"))
+        monkeypatch.setattr(torch.version, "cuda", build)
+        for name, value in {"is_available": is_listed, "device_count": 1, "set_device": None}.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch, "set_num_threads", mock.Mock())
+    with CUDNN.flags(enabled=True):
+        yield make
+    MATMUL.allow_tf32 = False
+
+
+def notes(**flags):
+    return Accelerator(SCRIPTS["dqn"].Args(**flags)).notes
+
+
+@pytest.mark.parametrize(
+    ("answer", "build", "words"),
+    [
+        ("echo 'NVIDIA A100, 535.104.05, 8.0'", "13.0", "cannot use the NVIDIA A100 with driver 535.104.05; install"),
+        ("echo 'NVIDIA A100, 535.104.05, 8.0'", "13.0", "build for CUDA 12.6"),
+        ("echo 'NVIDIA H100, 580.1, 9.0'; echo 'Other, 580.1, 5.0'", None, "build for CUDA 13.0"),
+        ("echo 'NVIDIA GeForce RTX 5090, 570.86, 12.0'", "13.0", "update the driver"),
+        ("echo 'Tesla T4, 515.65, 7.5'", "12.6", "update the driver"),
+        ("echo 'NVIDIA H100, 580.1, 9.0'", "13.0", "CUDA_VISIBLE_DEVICES"),
+        ("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18", "13.0", "no driver answers"),
+        (None, "13.0", "no driver answers"),
+    ],
+)
+def test_a_gpu_that_torch_does_not_list_is_named_with_the_cure(answer, build, words, machine):
+    machine(answer, build)
+    (note,) = notes()
+    assert note.startswith("warning: ") and words in note and not notes(cuda=False)
+
+
+@pytest.mark.parametrize("device", [("0x8086", "0x030000"), ("0x10de", "0x020000")])
+def test_a_machine_without_a_gpu_gets_no_warning_for_having_the_tools(device, machine):
+    machine("echo 'NVIDIA-SMI has failed'; exit 9", device=device)
+    assert notes() == ["No CUDA GPU was found, so training uses the CPU."]
+
+
+def test_a_gpu_that_is_hidden_on_purpose_gets_no_warning(machine, monkeypatch):
+    machine("echo 'NVIDIA H100, 580.1, 9.0'")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert notes() == ["No CUDA GPU was found, so training uses the CPU."]
+
+
+def test_a_listed_gpu_for_which_torch_has_no_kernels_is_refused_before_anything_is_made(machine, monkeypatch):
+    machine("echo 'Tesla V100, 580.1, 7.0'", is_listed=True)
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("CUDA error: no kernel image\nmore")))
+    with pytest.raises(UsageError, match=r"Tesla V100 .* build for CUDA 12.6.* \(CUDA error: no kernel image\)$"):
+        train("dqn", cuda=True)
+    assert not Path("run").exists() and "12.6" in _cuda.verdict()
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [({}, "try --cuda-graphs and --compile"), ({"compile": True, "cuda_graphs": True}, "may not repeat")],
+)
+def test_a_cuda_run_leaves_the_cores_to_the_games_and_has_one_note(flags, note, machine, monkeypatch):
+    machine(is_listed=True)
+    monkeypatch.setattr(_cuda, "_failure", lambda device: "")
+    (said,) = notes(precision="fp32", **flags)
+    assert note in said and torch.set_num_threads.call_args_list == [mock.call(1)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "tf32"),
+    [({}, True), ({"precision": "fp32", "torch_deterministic": False}, False), ({"cuda": False}, False)],
+)
+def test_enjoy_computes_on_a_gpu_as_the_run_did(flags, tf32, machine, monkeypatch):
+    machine()
+    train("ppo_gym", save_model=True, **{"cuda": True} | flags)
+    make_agent = agent.Agent
+    monkeypatch.setattr(agent, "Agent", lambda *inputs: make_agent(*inputs[:3], "cpu", inputs[4]))
+    monkeypatch.setattr(enjoy, "torch", mock.Mock())  # whose GPU is available
+    deterministic = flags.get("torch_deterministic", True)
+    CUDNN.allow_tf32, MATMUL.allow_tf32, CUDNN.deterministic = not tf32, not tf32, not deterministic
+    enjoy.enjoy(enjoy.Args(run_dir="run"))
+    assert (CUDNN.allow_tf32, MATMUL.allow_tf32, CUDNN.deterministic) == (tf32, tf32, deterministic)
+
+
+@EVERY_SCRIPT
+def test_running_out_of_memory_is_one_line_that_names_the_script_s_own_flags(algorithm, monkeypatch, capsys):
+    paragraph = "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 8 GiB of which\nmore"
+    monkeypatch.setattr(Run, "make_envs", mock.Mock(side_effect=torch.OutOfMemoryError(paragraph)))
+    monkeypatch.setenv("ONEFILE_RL_GPU_WORKERS", "2")
+    with pytest.raises(SystemExit, match="1"):
+        cli.run(lambda: train(algorithm))
+    (line,) = capsys.readouterr().err.splitlines()
+    cause, advice = line.split("; ")
+    assert cause == "error: out of memory (CUDA out of memory. Tried to allocate 2.00 GiB)"
+    *own, last = (word.strip("-,").replace("-", "_") for word in advice.split() if word.startswith("--"))
+    assert own and set(own) <= vars(small_args(algorithm)).keys() and last == "workers"
