@@ -1,11 +1,12 @@
-"""Everything that needs a GPU, in under 8 minutes. `--device cpu` rehearses it on a pretended one, in under 10.
+"""Everything that needs a GPU, the most valuable first. `--device cpu` rehearses it on a pretended one.
 
-Each step of `gpu_steps.py` has a process and a time limit of its own, so that no failure hides another, and its
-result is written as soon as it is known. The steps run side by side; the benchmark then runs alone.
+A call ends within 8 minutes, and the next goes on from there. Each step of `gpu_steps.py` has a process and a time
+limit of its own, so that no failure hides another, and its result is saved as soon as it is known.
 """
 
 import argparse
 import contextlib
+import hashlib
 import os
 import re
 import signal
@@ -16,90 +17,139 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 
-from benchmarks import gpu_steps, measure
+from benchmarks import gpu_steps, gpu_tables, measure
+from benchmarks.gpu_steps import Step
 from benchmarks.scripts import ROOT
-from cleanrl_utils.system import machine, markdown
+from cleanrl_utils import cli
+from cleanrl_utils.accelerate import _cuda
+from cleanrl_utils.errors import require
+from cleanrl_utils.system import files, machine
 
-DEADLINES = {"cuda": (220, 465), "cpu": (500, 595)}  # seconds from the start: for the steps, and for the benchmark
+SECONDS = 470  # for one call
+STEPS_LEFT = 3  # the exit code of a call after which there is more to do
+RESULTS = {0: "passed", gpu_steps.NOT_JUDGED: "not judged", None: "OUT OF TIME"}  # by exit code
 
 
-class Report:
-    """A Markdown table that grows by a row at a time, with each step's output in a folder beside it."""
+class Check:
+    """The results so far. They are kept in a folder beside the report, with each step's output."""
 
-    def __init__(self, path: Path, heading: str) -> None:
-        self.path, self.logs = path, path.with_suffix("")
-        self.failures: list[str] = []
-        self._lock = threading.Lock()
-        self.logs.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"{heading}\n\n{markdown.table(['Step', 'Result', 'Seconds', 'Finding'], [])}\n")
+    def __init__(self, report: Path, stages: list[list[Step]], device: str, hardware: str, code: str) -> None:
+        self.report, self.folder, self.stages, self.device = report, report.with_suffix(""), stages, device
+        self.steps, self.hardware, self.code = [step for stage in stages for step in stage], hardware, code
+        self._path, self._lock, self._is_ending = self.folder / "results.json", threading.Lock(), False
+        saved = files.read_json(self._path) if self._path.exists() else {"hardware": hardware, "results": {}}
+        require(saved["hardware"] == hardware, f"{report} is from {saved['hardware']}; give another --out")
+        self.results: dict[str, Any] = saved["results"]
+        files.require_writable(self.folder, "--out")
+        self.folder.mkdir(parents=True, exist_ok=True)
 
-    def add(self, text: str) -> None:
-        with self._lock, self.path.open("a") as file:
-            print(text, file=file)
-            print(text, flush=True)
+    def is_due(self, step: Step) -> bool:
+        """A step that failed is tried again once the code has changed."""
+        result = self.results.get(step.name)
+        return not result or (result["result"] in gpu_tables.FAILURES and result["code"] != self.code)
 
-    def run(self, name: str, words: list[str], deadline: float, **variables: str) -> None:
-        """Run Python with `words`. Its last line of output is the finding."""
-        started, log = time.monotonic(), self.logs / f"{re.sub(r'[^a-z0-9_]+', '-', name)}.log"
-        with log.open("w") as output:
-            command, environment = [sys.executable, "-u", *words], os.environ | variables
-            process = subprocess.Popen(
-                command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
-            )
-        try:
-            result = "FAILED" if process.wait(max(0, deadline - started)) else "passed"
-        except subprocess.TimeoutExpired:
-            result = "OUT OF TIME"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        self.failures += [name] * (result != "passed")
+    def run(self, chosen: list[Step], deadline: float, workers: int) -> None:
+        """In order, up to the first step whose limit would pass the deadline. A stage's steps run side by side."""
+
+        def take(step: Step) -> None:
+            self._is_ending |= time.monotonic() + step.limit > deadline
+            if not self._is_ending:
+                self._run_step(step)
+
+        with ThreadPoolExecutor(workers) as pool:
+            try:
+                for stage in self.stages:
+                    list(pool.map(take, [step for step in stage if step in chosen]))
+            finally:
+                self._is_ending = True
+
+    def command(self, step: Step) -> list[str]:
+        return [sys.executable, "-u", "-m", "benchmarks.gpu_steps", self.device, step.name]
+
+    def _run_step(self, step: Step) -> None:
+        started, log = time.monotonic(), self.folder / f"{re.sub(r'[^a-z0-9_]+', '-', step.name.lower())}.log"
+        with tempfile.TemporaryDirectory() as folder, log.open("w") as output:
+            path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+            variables = {"PYTHONPATH": path, "XDG_STATE_HOME": folder, "TORCHINDUCTOR_COMPILE_THREADS": "2"}
+            if self.device == "cpu":
+                variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+            options: dict[str, Any] = {"cwd": folder, "env": os.environ | variables, "stdout": output, "stderr": output}
+            code = wait_for(subprocess.Popen(self.command(step), **options), step.limit)
+        if code in (gpu_steps.INTERRUPTED, -signal.SIGINT):  # by Ctrl-C, which is no result
+            return
         lines = log.read_text(errors="replace").strip().splitlines() or [""]
         finding = next((line for line in reversed(lines) if line.startswith(gpu_steps.FINDING)), lines[-1])
-        row = [name, result, f"{time.monotonic() - started:.0f}", finding.removeprefix(gpu_steps.FINDING)[:300]]
-        self.add(markdown.table([""] * 4, [row]).splitlines()[-1])
+        finding = finding.removeprefix(gpu_steps.FINDING).replace(f"{folder}/", "").replace(f"{ROOT}/", "")[:300]
+        result = {"result": RESULTS.get(code, "FAILED"), "finding": finding, "code": self.code}
+        with self._lock:
+            self.results[step.name] = result | {"seconds": round(time.monotonic() - started)}
+            files.write_json(self._path, {"hardware": self.hardware, "results": self.results})
+            self.write_report()
+            print(f"{step.name}: {gpu_tables.cell(step, result, self.code, True)}", flush=True)
+
+    def write_report(self) -> str:
+        text = f"{self.hardware}.\n\n{gpu_tables.tables(self.steps, self.results, self.code)}\n"
+        self.report.write_text(text)
+        return text
+
+
+def wait_for(process: subprocess.Popen[bytes], seconds: float) -> int | None:
+    """Its exit code; or None if it took too long, and was killed with all that it had started."""
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        parent = psutil.Process(process.pid)
+        for member in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+        return None
+
+
+def digest_of_the_code() -> str:
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("cleanrl_utils/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:8]
 
 
 def main() -> None:
-    started = time.monotonic()
+    started = psutil.Process().create_time() - time.time() + time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=list(DEADLINES), default="cuda")
-    parser.add_argument("--only", default="", help="run the steps whose names hold this text")
-    parser.add_argument("--out", type=Path, default=ROOT / "reports" / "gpu-check.md", help="the report, a .md file")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument(
+        "--only", metavar="TEXT", help="run just the steps whose names hold this, even if they have run"
+    )
+    parser.add_argument("--out", type=Path, help="the report (default: reports/gpu-check.md, or gpu-rehearsal.md)")
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        sys.exit("gpu-check needs a CUDA GPU, and torch sees none. --device cpu rehearses it.")
-    steps = {name: ["-m", "benchmarks.gpu_steps", args.device, name] for name in gpu_steps.steps(args.device)}
-    steps["tests"] = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/accelerate/test_cuda.py"]
-    if args.out.suffix != ".md" or not any(args.only in name for name in [*steps, "benchmark"]):
-        parser.error(f"--out must end in .md, and --only be a part of: {'; '.join(steps)}; benchmark")
+    is_real, workers = args.device == "cuda", min(machine.cores(), 12)
+    if is_real:
+        require(
+            torch.cuda.is_available(), f'gpu-check needs a GPU; FLAGS="--device cpu" rehearses it. {_cuda.verdict()}'
+        )
+        workers = max(1, min(workers, int(torch.cuda.get_device_properties(0).total_memory // 6e9)))
+    report = args.out or ROOT / "reports" / ("gpu-check.md" if is_real else "gpu-rehearsal.md")
+    require(report.suffix == ".md", "--out must end in .md")
+    stages = gpu_steps.stages(args.device)
+    names = [step.name for stage in stages for step in stage]
+    require(any((args.only or "") in name for name in names), f"--only must be a part of one of: {'; '.join(names)}")
 
-    rehearsal = " A rehearsal: the GPU was pretended." * (args.device == "cpu")
-    report = Report(args.out.resolve(), f"{measure.hardware(args.device)}.{rehearsal}")
-    steps_end, end = (started + seconds for seconds in DEADLINES[args.device])
-    with tempfile.TemporaryDirectory() as temporary:
-        variables = {"TMPDIR": temporary, "XDG_STATE_HOME": temporary}
-        variables |= {"CUDA_VISIBLE_DEVICES": ""} if args.device == "cpu" else {}
-        shared = variables | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "2"}
-        with ThreadPoolExecutor(min(machine.cores(), 12)) as pool:
-            chosen = [name for name in steps if args.only in name]
-            list(pool.map(lambda name: report.run(name, steps[name], steps_end, **shared), chosen))
-        if args.only in "benchmark":
-            table = report.logs / "benchmark.md"
-            table.write_text("")
-            words = ["-m", "benchmarks.speed", "--device", args.device, "--rounds", "1", "--out", str(table)]
-            words += ["--windows", "1", "--no-peers"] if args.device == "cpu" else ["--windows", "2"]
-            report.run("benchmark", words, end, **variables)
-            report.add(f"\n{table.read_text().strip()}")
-    outcome = f"Not passed: {'; '.join(report.failures)}" if report.failures else "Every step passed"
-    report.add(f"\n{outcome}. The check took {time.monotonic() - started:.0f} s.")
-    print(f"Results: {report.path}. Each step's output: {report.logs}")
-    sys.exit(bool(report.failures))
+    hardware = measure.hardware(args.device) + ("" if is_real else ". A rehearsal: no figure is a GPU's")
+    check = Check(report.resolve(), stages, args.device, hardware, digest_of_the_code())
+    chosen = [step for step in check.steps if (args.only in step.name if args.only else check.is_due(step))]
+    check.run(chosen, started + SECONDS, workers)
+
+    print(f"\n{check.write_report()}\nThis call took {time.monotonic() - started:.0f} s.")
+    print(f"The report is {report}, and each step's output is in {report.with_suffix('')}.")
+    left = sum(map(check.is_due, check.steps))
+    if left:
+        print(f"{left} steps are left. Call it again{' without --only' if args.only else ''} to go on.")
+    has_failed = any(result["result"] in gpu_tables.FAILURES for result in check.results.values())
+    sys.exit(STEPS_LEFT if left else int(has_failed))
 
 
 if __name__ == "__main__":
-    main()
+    cli.run(main)

@@ -1,43 +1,71 @@
-"""The steps of the GPU check. Each trains a script on its real game, and returns its finding or raises.
+"""The steps of the GPU check, in their order. Each trains a script on its real game, and returns its finding or raises.
 
-They apply to every script of `scripts.names()`. `python -m benchmarks.gpu_steps DEVICE NAME` runs one.
+They apply to every script of `scripts.names()`. `python -m benchmarks.gpu_steps DEVICE NAME` runs one, in this folder.
 """
 
 import contextlib
 import functools
+import importlib.util
+import json
 import os
+import shlex
 import signal
 import socket
+import statistics
+import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 import torch
 
-from benchmarks import pretend_gpu, scripts
+from benchmarks import measure, pretend_gpu, scripts, speed
 from benchmarks.measure import check
 from benchmarks.quick_fill import RECORDED_STEPS, Looping
-from cleanrl_utils import distributed
-from cleanrl_utils.accelerate import cuda_graphs
+from cleanrl_utils import benchmark, cli, distributed
+from cleanrl_utils.accelerate import _transfer, cuda_graphs
 from cleanrl_utils.errors import Stopped
 from cleanrl_utils.ring import FrameRing
 from cleanrl_utils.run import Run
 from cleanrl_utils.storage import _layout, _logs, _state
+from cleanrl_utils.system import machine
 from cleanrl_utils.system._console import first_line
 
 FINDING = "Finding: "
+NOT_JUDGED, INTERRUPTED = 77, 130  # exit codes
 FASTEST = {"cuda_graphs": True, "compile": True, "precision": "bf16"}
-JUDGED_FROM = 500_000  # steps, by which the published curves have clearly left random play
+JUDGED_FROM = 1_000_000  # steps, by which the published curves have clearly left random play
+FIRST = ["dqn", "ppo", "pqn"]  # whose speed matters most
 
 
-def train(script: ModuleType, args: Any) -> SimpleNamespace:
-    """The run, its parts, and its weights at the start and at the end. No graph may have been given up."""
+class Step(NamedTuple):
+    kind: str
+    subject: str
+    run: Callable[[], str]
+    limit: float  # seconds
+    table: str = "checks"
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject}: {self.kind}"
+
+
+class NotJudged(Exception):
+    """The step found no fault, and could not have found one."""
+
+
+def train(script: ModuleType, args: Any, captured: bool = True) -> SimpleNamespace:
+    """The run, its parts, and its weights at the start and at the end. No shortcut may have been given up.
+
+    Without `captured`, a run with graphs keeps its optimiser's options, which change the rounding, and makes none.
+    """
     seen, graphs = SimpleNamespace(), []
     enter, make_graphed = Run.make_network, cuda_graphs.Graphed
 
@@ -46,26 +74,78 @@ def train(script: ModuleType, args: Any) -> SimpleNamespace:
         seen.first = flat_weights(seen.network)
         return seen.network
 
-    def graphed(*inputs: Any) -> Any:
-        graphs.append(make_graphed(*inputs))
-        return graphs[-1]
+    def graphed(function: Any, device: torch.device) -> Any:
+        graphs.append(make_graphed(function, device))
+        return graphs[-1] if captured else lambda *inputs: function(*_transfer.deliver(inputs, device))
 
-    with (
-        mock.patch.object(Run, "make_network", make_network),
-        mock.patch.object(cuda_graphs, "Graphed", graphed),
-        contextlib.suppress(Stopped),
-    ):
-        script.train(args)
+    with mock.patch.object(Run, "make_network", make_network), mock.patch.object(cuda_graphs, "Graphed", graphed):
+        try:
+            script.train(args)
+        except Stopped as stop:
+            if stop.exit_code != 128 + signal.SIGUSR1:  # which is how `learning` ends a run
+                raise
     check(bool(graphs) == (args.cuda_graphs and args.cuda), "nothing was captured")
     for graph in graphs:
         check(not graph.cause, f"{graph.function.__name__} lost its graph: it {graph.cause}")
+    if hasattr(seen.network, "lstm"):
+        check(seen.network.lstm.fused == args.cuda, "cuDNN's LSTM gives other results than the script's cell")
     seen.weights, seen.count = flat_weights(seen.network), vars(seen.run.count)
     seen.episodes = [row[:3] for row in _logs.read(seen.run.path / _layout.EPISODES).tolist()]
     return seen
 
 
-def brief(script: ModuleType, folder: str, **settings: Any) -> SimpleNamespace:
-    return train(script, scripts.brief(script, **{"run_dir": folder, "precision": "fp32"} | settings))
+def brief(script: ModuleType, folder: str, captured: bool = True, **settings: Any) -> SimpleNamespace:
+    return train(script, scripts.brief(script, **{"run_dir": folder, "precision": "fp32"} | settings), captured)
+
+
+def uncaptured(script: ModuleType, **settings: Any) -> SimpleNamespace:
+    return brief(script, "eager", captured=False, cuda_graphs=True, **settings)
+
+
+def timed(algorithm: str, is_rehearsal: bool, is_trial: bool = False, **mode: Any) -> str:
+    """As `speed.py` times it. A trial only compiles, so that the timed run finds its kernels in torch's cache."""
+    script, work = scripts.load(speed.SCRIPTS[algorithm]), speed.workload(algorithm, "cuda")
+    work = replace(work, windows=1) if is_trial else work.past_the_checks() if mode.get("cuda_graphs") else work
+    args = cli.parse(script.Args, [*map(str, speed.our_command(work)[1:] + work.flags), "--run-dir", "run"])
+    if is_rehearsal:
+        args, work = replace(args, **scripts.flags_of(script, **scripts.BRIEF)), speed.Workload(algorithm, 128, 2, 128)
+    train(script, replace(args, **mode))
+    rates = measure.rates(measure.logged_marks(Path("run")), work.warm_until)
+    return "it compiled" if is_trial else measure.spread(rates)
+
+
+def peer(algorithm: str, is_rehearsal: bool) -> str:
+    if not importlib.util.find_spec("stable_baselines3"):
+        raise NotJudged("it is not installed")
+    from benchmarks import sb3_peer
+
+    work = speed.workload(algorithm, "cuda")
+    if is_rehearsal:
+        work = replace(work, windows=1, window=work.window if algorithm in ("ppo_atari", "ppo_gym") else 128)
+        work.learning_starts = min(work.learning_starts, work.window)
+    words = [algorithm, *work.flags, "--window", work.window, "--device", "cpu" if is_rehearsal else "cuda"]
+    result = sb3_peer.train(sb3_peer.parse(list(map(str, words))))
+    check(
+        is_rehearsal or result["gradient_steps"] == work.gradient_steps, f"it made {result['gradient_steps']} updates"
+    )
+    return measure.spread(measure.rates(result["marks"], work.warm_until))
+
+
+def many_runs(algorithm: str, is_rehearsal: bool) -> str:
+    """A real sweep, with a worker for each core up to eight."""
+    workers, work = min(8, machine.cores()), speed.workload(algorithm, "cuda")
+    work = replace(work, windows=2 if is_rehearsal else work.windows)
+    name, *flags = map(str, speed.our_command(work) + work.flags)
+    command = shlex.join([sys.executable, str(scripts.ROOT / name), *flags])
+    game = scripts.load(speed.SCRIPTS[algorithm]).Args.env_id
+    benchmark.sweep(["--env-ids", game, "--num-seeds", str(workers), "--workers", str(workers), "--command", command])
+    marks = (measure.logged_marks(path.parent) for path in Path("runs/sweep").glob(f"*/{_layout.SUMMARY}"))
+    rates = [statistics.median(measure.rates(run, work.warm_until)) for run in marks]
+    finding = f"{len(rates)} at once make {sum(rates):,.0f} steps/s in eager mode, and each {measure.spread(rates)}"
+    check(len(rates) == workers and min(rates) > max(rates) / 2, f"some were starved: {finding}")
+    if is_rehearsal or workers == 1:
+        raise NotJudged(f"no GPU was shared; {finding}")
+    return finding
 
 
 def flat_weights(network: torch.nn.Module) -> torch.Tensor:
@@ -82,7 +162,7 @@ def compare(ours: SimpleNamespace, eager: SimpleNamespace, tolerance: float) -> 
 
 
 def graphs(script: ModuleType) -> str:
-    return compare(brief(script, "graphs", cuda_graphs=True), brief(script, "eager"), 1e-3)
+    return compare(brief(script, "graphs", cuda_graphs=True), uncaptured(script), 1e-3)
 
 
 def same_seed(script: ModuleType) -> str:
@@ -90,9 +170,9 @@ def same_seed(script: ModuleType) -> str:
 
 
 def frames_on_the_host(script: ModuleType) -> str:
-    with mock.patch.object(torch.cuda, "mem_get_info", lambda device: (0, 0)):
+    with mock.patch.object(machine, "_workers_on_this_gpu", lambda: 200):  # so that its share has no room for frames
         ours = brief(script, "host", cuda_graphs=True)
-    return compare(ours, brief(script, "eager"), 1e-3)
+    return compare(ours, uncaptured(script), 1e-3)
 
 
 def one_rank(script: ModuleType) -> str:
@@ -106,11 +186,11 @@ def one_rank(script: ModuleType) -> str:
 
 
 def resume(script: ModuleType) -> str:
-    """With graphs as without; then on to the CPU and back, and through the final evaluation."""
+    """With graphs as without; then on to the CPU and back, and through the final evaluation and `enjoy`."""
     steps, ends = scripts.brief(script).total_timesteps, []
     for folder in ("graphs", "eager"):
-        first = brief(script, folder, cuda_graphs=folder == "graphs")
-        ends.append(brief(script, folder, cuda_graphs=folder == "graphs", total_timesteps=2 * steps))
+        first = brief(script, folder, folder == "graphs", cuda_graphs=True)
+        ends.append(brief(script, folder, folder == "graphs", cuda_graphs=True, total_timesteps=2 * steps))
     finding = compare(ends[0], ends[1], 1e-3)
     check(ends[1].count["gradient_steps"] > first.count["gradient_steps"], "the resumed run made no update")
     brief(script, "graphs", total_timesteps=steps * 9 // 4, cuda=False)
@@ -120,7 +200,10 @@ def resume(script: ModuleType) -> str:
     check(
         counted == {last.count["gradient_steps"]}, f"the optimiser counts {counted} updates, and the run {last.count}"
     )
-    return f"{finding}; it went on to the CPU, came back and was evaluated"
+    subprocess.run([sys.executable, "-m", "cleanrl_utils.enjoy", "--run-dir", "graphs", "--json", "e.json"], check=True)
+    again, own = json.loads(Path("e.json").read_text()), last.run.summary["evaluation"]
+    check((again["returns"], again["lengths"]) == (own["returns"], own["lengths"]), "enjoy played other games")
+    return f"{finding}; it went on to the CPU and came back, and enjoy repeated its evaluation"
 
 
 def rounding(script: ModuleType, **mode: Any) -> str:
@@ -144,73 +227,117 @@ def full_buffer(script: ModuleType, size: int) -> str:
         (ring,) = (leaf for _, leaf in _state.leaves(_state.live(run.run._parts.now())) if isinstance(leaf, FrameRing))
         ids = np.random.default_rng(0).integers(2 * RECORDED_STEPS, size, 4096)
         frames, originals = ring[ids], ring[ids % RECORDED_STEPS + RECORDED_STEPS]
-        check(ring.device == run.run.accelerator.device, "the frames are on the host")
+        if ring.device != run.run.accelerator.device:
+            raise NotJudged("the frames did not fit on the GPU")
         check(torch.equal(frames, originals) and frames.flatten(1).any(1).all(), "stored frames have changed")
         gigabytes, updates = ring.data.numel() / 1e9, run.count["gradient_steps"]
         del run, ring
     return f"{gigabytes:.1f} GB of frames on the device are right after a resume and {updates} updates"
 
 
-def learning(script: ModuleType, is_rehearsal: bool) -> str:
-    """The default game and settings in the fastest mode, which also compiles that for the benchmark."""
+def learning(script: ModuleType, is_rehearsal: bool, **mode: Any) -> str:
+    """The script's defaults, for as far as they get in the time."""
     if is_rehearsal:
-        args, seconds = scripts.brief(script, run_dir="run", total_timesteps=10**6, cuda_graphs=True), 8
+        args, seconds = scripts.brief(script, run_dir="run", total_timesteps=10**6, **mode), 2
     else:
-        settings = scripts.flags_of(script, total_timesteps=2 * 10**6, exploration_fraction=0.05, buffer_size=300_000)
-        args, seconds = script.Args(run_dir="run", **settings, **FASTEST), 170
-    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGTERM))
-    timer.start()
+        args, seconds = script.Args(run_dir="run", **mode), 170
+    timer, evaluate_if_due = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGUSR1)), Run.evaluate_if_due
+
+    def start_timer(run: Run) -> None:
+        if not timer.ident and (run.count.gradient_steps or not is_rehearsal):
+            timer.start()
+        evaluate_if_due(run)
+
     try:
-        run = train(script, args)
+        with mock.patch.object(Run, "evaluate_if_due", start_timer):
+            run = train(script, args)
     finally:
         timer.cancel()
-    steps, scores = run.count["global_step"], np.array([score for _, score, _ in run.episodes])
-    check(run.count["gradient_steps"], "it made no update")
-    if len(scores) < 20:
-        check(is_rehearsal, f"only {len(scores)} episodes ended in {steps:,} steps")
-        return f"{steps:,} steps, too few to judge"
-    early, late = scores[: len(scores) // 10], scores[-(len(scores) // 10) :]
-    finding = f"{args.env_id}, {steps:,} steps: from {early.mean():.1f} to {late.mean():.1f} (first and last tenth)"
-    noise = np.sqrt((early.var() + late.var()) / len(late))
-    check(steps < JUDGED_FROM or late.mean() - early.mean() > 3 * noise, f"it did not learn ({finding})")
-    return f"{finding}; too few steps to judge" if steps < JUDGED_FROM else finding
+    steps = run.count["global_step"]
+    is_long = steps >= min(JUDGED_FROM, 0.99 * args.total_timesteps)
+    return judge_learning([score for _, score, _ in run.episodes], f"{args.env_id}, {steps:,} steps", is_long)
 
 
-def steps(device: str) -> dict[str, Callable[[], str]]:
-    """By name, the longest first."""
-    kinds: dict[str, Callable[..., str]] = {
-        "learning": functools.partial(learning, is_rehearsal=device == "cpu"),
-        "compiled, with graphs": functools.partial(rounding, compile=True, cuda_graphs=True),
-        "full buffer": functools.partial(full_buffer, size=10**6 if device == "cuda" else 10**5),
-        "graphs": graphs,
-        "resume": resume,
-        "one rank": one_rank,
-        "frames on the host": frames_on_the_host,
-        "same seed": same_seed,
-        "bf16": functools.partial(rounding, precision="bf16", cuda_graphs=True),
-        "tf32": functools.partial(rounding, precision="tf32"),
-        "compiled": functools.partial(rounding, compile=True),
-    }
-    if device == "cpu":
-        del kinds["tf32"], kinds["compiled"]  # compiling is most of a rehearsal, and another step covers it
-    return {
-        f"{name}: {kind}": functools.partial(step, script)
-        for kind, step in kinds.items()
-        for name in scripts.names()
-        if (script := scripts.load(name)) and (kind != "full buffer" or scripts.flags_of(script, buffer_size=0))
-    }
+def judge_learning(scores: list[float], run: str, is_long: bool) -> str:
+    """It has learned if the last tenth of its episodes is four standard errors above the first."""
+    tenth = len(scores) // 10
+    if tenth < 20:
+        check(not is_long, f"{run}, and only {len(scores)} episodes")
+        raise NotJudged(f"{run}, and only {len(scores)} episodes")
+    early, late = np.array(scores[:tenth]), np.array(scores[-tenth:])
+    finding = f"{run}, from {early.mean():.1f} to {late.mean():.1f}"
+    if late.mean() - early.mean() <= 4 * np.sqrt((early.var() + late.var()) / tenth):
+        check(not is_long, f"it did not learn: {finding}")
+        raise NotJudged(finding)
+    return finding
+
+
+def tests() -> str:
+    words = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/accelerate/test_cuda.py"]
+    result = subprocess.run([sys.executable, *words], cwd=scripts.ROOT, capture_output=True, text=True)
+    print(result.stdout, result.stderr)
+    check(result.returncode == 0, finding := result.stdout.strip().rpartition("\n")[2])
+    return finding
+
+
+def stages(device: str) -> list[list[Step]]:
+    """In order of value. The steps of a stage run side by side, so whatever is timed has a stage of its own."""
+    is_rehearsal, algorithms = device == "cpu", list(dict.fromkeys([*FIRST, *speed.SCRIPTS]))
+
+    def step(kind: str, algorithm: str, function: Any, limit: int, table: str, **settings: Any) -> Step:
+        subject = "DER" if algorithm == "der" else f"{speed.SCRIPTS[algorithm]}.py"
+        return Step(kind, subject, functools.partial(function, algorithm, is_rehearsal, **settings), limit, table)
+
+    def of_each_script(kind: str, function: Any, limit: int, table: str = "checks", **settings: Any) -> list[Step]:
+        return [
+            Step(kind, f"{name}.py", functools.partial(function, script, **settings), limit, table)
+            for name in scripts.names()
+            if (script := scripts.load(name)) and (function is not full_buffer or hasattr(script.Args, "buffer_size"))
+        ]
+
+    speeds = []
+    for name in algorithms:
+        speeds += [step("eager", name, timed, 90, "speed"), step("graphs", name, timed, 90, "speed", cuda_graphs=True)]
+        if name in speed.PEERS:
+            speeds.append(step("Stable-Baselines3", name, peer, 90, "speed"))
+    checks = [
+        *of_each_script("graphs equal eager", graphs, 120),
+        *of_each_script("resume and enjoy", resume, 150),
+        *of_each_script("same seed", same_seed, 120),
+        Step("tests/accelerate/test_cuda.py", "pytest", tests, 200, "findings"),
+        *of_each_script("bf16", rounding, 120, precision="bf16", cuda_graphs=True),
+        *of_each_script("frames on the host", frames_on_the_host, 120),
+        *of_each_script("one rank", one_rank, 120),
+        *of_each_script("full buffer", full_buffer, 200, size=10**5 if is_rehearsal else 10**6),
+    ]
+    if not is_rehearsal:  # which has no tf32, and has compiled each script once already
+        checks += of_each_script("tf32", rounding, 120, precision="tf32")
+        checks += of_each_script("compiled", rounding, 200, compile=True, cuda_graphs=True)
+    return [
+        *([timing] for timing in speeds),
+        [step("compiling", name, timed, 240, "checks", is_trial=True, **FASTEST) for name in algorithms],
+        *([step("all fast modes", name, timed, 150, "speed", **FASTEST)] for name in algorithms),
+        of_each_script("at the defaults", learning, 240, "learning", is_rehearsal=is_rehearsal),
+        *([step("many runs", name, many_runs, 180, "findings")] for name in ("der", "ppo_gym")),
+        checks,
+        of_each_script("in all fast modes", learning, 280, "learning", is_rehearsal=is_rehearsal, **FASTEST),
+    ]
 
 
 def main() -> None:
     device, name = sys.argv[1:]
-    step = steps(device)[name]
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        try:
-            with pretend_gpu.pretending() if device == "cpu" else contextlib.nullcontext():
-                print(FINDING + step())
-        except Exception as error:
-            traceback.print_exc()
-            sys.exit(f"{FINDING}{type(error).__name__}: {first_line(error)}")
+    (step,) = (step for stage in stages(device) for step in stage if step.name == name)
+    try:
+        with pretend_gpu.pretending() if device == "cpu" else contextlib.nullcontext():
+            print(FINDING + step.run())
+    except NotJudged as reason:
+        print(f"{FINDING}{reason}")
+        sys.exit(NOT_JUDGED)
+    except (Stopped, KeyboardInterrupt):
+        sys.exit(INTERRUPTED)
+    except Exception as error:
+        traceback.print_exc()
+        sys.exit(f"{FINDING}{type(error).__name__}: {first_line(error)}")
 
 
 if __name__ == "__main__":

@@ -153,22 +153,29 @@ def make_plain_ppo(options: argparse.Namespace) -> BaseAlgorithm:
 MAKERS = {"dqn": make_dqn, "ppo": make_ppo, "ppo_atari": make_plain_ppo, "ppo_gym": make_plain_ppo}
 
 
-def main() -> None:
+def parse(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithm", choices=list(MAKERS))
     parser.add_argument("--envs", choices=["envpool", "dummy", "subproc"], default="envpool")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--out", type=Path)
     for name in ("--total-timesteps", "--window", "--learning-starts", "--buffer-size"):
         parser.add_argument(name, type=int)
-    options = parser.parse_args()
+    return parser.parse_args(words)
+
+
+def train(options: argparse.Namespace) -> dict[str, Any]:
     torch.backends.cuda.matmul.allow_tf32 = True  # as in our scripts on CUDA
     model = MAKERS[options.algorithm](options)
     clock = Clock(options.window)
     model.learn(options.total_timesteps, callback=clock)
     minibatches = model.n_envs * model.n_steps // model.batch_size if isinstance(model, PPO) else 1  # PPO counts epochs
-    result = {"marks": clock.marks, "gradient_steps": model._n_updates * minibatches}
-    options.out.write_text(json.dumps(result))
+    return {"marks": clock.marks, "gradient_steps": model._n_updates * minibatches}
+
+
+def main() -> None:
+    options = parse()
+    options.out.write_text(json.dumps(train(options)))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,23 @@ from typing import Any
 from cleanrl_utils import SCRIPTS
 
 ROOT = Path(__file__).resolve().parent.parent
+# A run of a few dozen updates, with schedules that move and a buffer that wraps.
+BRIEF = {
+    "total_timesteps": 512,
+    "num_envs": 8,
+    "learning_starts": 192,
+    "buffer_size": 256,
+    "batch_size": 8,
+    "hidden_size": 64,
+    "target_network_frequency": 60,
+    "log_every": 64,
+    "num_steps": 8,
+    "num_minibatches": 2,
+    "update_epochs": 1,
+    "anneal_lr": True,
+    "anneal_clip": True,
+    "eval_episodes": 2,
+}
 
 
 def names() -> list[str]:
@@ -35,21 +52,4 @@ def flags_of(script: ModuleType, **settings: Any) -> dict[str, Any]:
 
 
 def brief(script: ModuleType, **settings: Any) -> Any:
-    """`Args` for a run of a few dozen updates, with schedules that move and a buffer that wraps."""
-    small = {
-        "total_timesteps": 512,
-        "num_envs": 8,
-        "learning_starts": 192,
-        "buffer_size": 256,
-        "batch_size": 8,
-        "hidden_size": 64,
-        "target_network_frequency": 60,
-        "log_every": 64,
-        "num_steps": 8,
-        "num_minibatches": 2,
-        "update_epochs": 1,
-        "anneal_lr": True,
-        "anneal_clip": True,
-        "eval_episodes": 2,
-    }
-    return script.Args(**flags_of(script, **small | settings))
+    return script.Args(**flags_of(script, **BRIEF | settings))

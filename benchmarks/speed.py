@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import shlex
 import statistics
 import sys
@@ -24,18 +25,20 @@ PEERS = ("dqn", "ppo", "ppo_atari", "ppo_gym")  # the algorithms that Stable-Bas
 SIBLINGS = {"pqn": "dqn", "rainbow": "dqn", "der": "dqn", "ppo_lstm": "ppo"}
 SCRIPTS = cleanrl_utils.SCRIPTS | {"der": "rainbow_atari"}
 PHASES = ("environments", "acting", "learning")
+CHECKED_CALLS = 128  # of `update`, which are not timed under CUDA graphs
 
 
 @dataclass
 class Workload:
     algorithm: str
     window: int  # steps per timing
-    windows: int  # timed, after one more that warms up
+    windows: int  # that are timed
     learning_starts: int = 0
+    warm_up: int = 1  # windows before those
 
     @property
     def warm_until(self) -> int:
-        return self.learning_starts + self.window
+        return self.learning_starts + self.warm_up * self.window
 
     @property
     def total(self) -> int:
@@ -47,6 +50,19 @@ class Workload:
             args = scripts.load(SCRIPTS[self.algorithm]).Args()
             return self.total * args.num_minibatches // (args.num_envs * args.num_steps) * args.update_epochs
         return (self.total - self.learning_starts) // (1 if self.algorithm == "der" else 4)
+
+    @property
+    def flags(self) -> list[object]:
+        replay = ["--learning-starts", self.learning_starts, "--buffer-size", 100_000] if self.learning_starts else []
+        return ["--total-timesteps", self.total, *replay]
+
+    def past_the_checks(self) -> "Workload":
+        """A new CUDA graph is checked often, and each check is slow. The few later ones do not move a median."""
+        if self.learning_starts:
+            calls = self.window // scripts.load(SCRIPTS[self.algorithm]).Args.num_envs
+        else:
+            calls = self.gradient_steps // (self.warm_up + self.windows)
+        return replace(self, warm_up=math.ceil(CHECKED_CALLS / calls))
 
 
 @dataclass
@@ -61,9 +77,8 @@ class Contender:
     failure: str = ""
 
     def run(self, work: Workload, device: str) -> None:
-        flags = [*self.flags, "--total-timesteps", work.total]
-        if work.learning_starts:
-            flags += ["--learning-starts", work.learning_starts, "--buffer-size", 100_000]
+        work = work.past_the_checks() if "--cuda-graphs" in self.flags else work
+        flags = [*self.flags, *work.flags]
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)
             if self.is_peer:
@@ -86,12 +101,13 @@ class Contender:
 
 def workload(algorithm: str, device: str, full_rollouts: bool = False) -> Workload:
     if scripts.flags_of(scripts.load(SCRIPTS[algorithm]), learning_starts=0):
-        window = 2000 if device == "cuda" else 400
-        return Workload(algorithm, window, 5, learning_starts=window)
+        window = 1000 if device == "cuda" and algorithm != "der" else 400
+        return Workload(algorithm, window, 10 if device == "cuda" else 5, learning_starts=window)
     args = scripts.load(SCRIPTS[algorithm]).Args()
     if "procgen" in SCRIPTS[algorithm] and device == "cpu" and not full_rollouts:
         return Workload(algorithm, 2048, 2)
-    return Workload(algorithm, args.num_envs * args.num_steps, 60 if algorithm == "ppo_gym" else 3)
+    windows = 60 if algorithm == "ppo_gym" else 3 if device == "cpu" else 5 if "procgen" in SCRIPTS[algorithm] else 10
+    return Workload(algorithm, args.num_envs * args.num_steps, windows)
 
 
 def our_command(work: Workload) -> list[object]:
@@ -100,9 +116,8 @@ def our_command(work: Workload) -> list[object]:
     if "procgen" in name:
         settings |= {"num_steps": work.window // 64, "num_minibatches": work.window // 2048}
     recipe = [*scripts.der_flags(), "--no-save-model"] if work.algorithm == "der" else []
-    return [
-        *shlex.split(config.command_line([f"{name}.py", *recipe], scripts.flags_of(scripts.load(name), **settings)))
-    ]
+    flags = scripts.flags_of(scripts.load(name), **settings)
+    return [*shlex.split(config.command_line([f"{name}.py", *recipe], flags))]
 
 
 def contenders(algorithm: str, device: str, all_peers: bool) -> list[Contender]:
@@ -142,7 +157,7 @@ def main() -> None:
     parser.add_argument("--algorithms", nargs="+", choices=list(SCRIPTS), default=list(SCRIPTS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
-    parser.add_argument("--windows", type=int, help="timed windows in a turn (default: 2 to 5)")
+    parser.add_argument("--windows", type=int, help="timed windows in a turn (default: by script and device)")
     parser.add_argument("--full-rollouts", action="store_true", help="on the CPU too, give PPO its default rollouts")
     parser.add_argument("--no-peers", action="store_true", help="leave Stable-Baselines3 out")
     parser.add_argument("--all-peers", action="store_true", help="also try Stable-Baselines3's own vector environments")
@@ -159,8 +174,6 @@ def main() -> None:
     fields = {algorithm: contenders(algorithm, args.device, args.all_peers) for algorithm in args.algorithms}
     turns = [(algorithm, entrant) for algorithm, entrants in fields.items() for entrant in entrants] * args.rounds
     turns = [turn for turn in turns if not (args.no_peers and turn[1].is_peer)]
-    if args.rounds == 1:  # as in the GPU check, whose time limit compiling is the likeliest to overrun
-        turns.sort(key=lambda turn: "--compile" in turn[1].flags)
     for algorithm, entrant in turns:
         try:
             work = workload(algorithm, args.device, args.full_rollouts)
