@@ -244,6 +244,7 @@ class LSTM(nn.Module):
 
     def __init__(self, inputs: int, size: int, layer_norm: bool) -> None:
         super().__init__()
+        self.sizes = inputs, size
         self.from_input = nn.Linear(inputs, 4 * size, bias=False)
         self.from_hidden = Float32Linear(size, 4 * size, bias=False)
         self.bias = nn.Parameter(torch.zeros(4 * size))
@@ -479,7 +480,7 @@ def train(args: Args) -> dict[str, Any]:
         count = run.count
         while count.global_step < total_steps:
             run.checkpoint()  # a stop during this iteration comes back here
-            unfuse_if_edited(agent.lstm, agent.lstm.from_input.in_features, args.lstm_size)
+            unfuse_if_edited(agent.lstm, args.num_steps)
             remaining = 1 - count.global_step / total_steps
             learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
             clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))

@@ -42,7 +42,8 @@ class Check:
         self.report, self.folder, self.stages, self.device = report, report.with_suffix(""), stages, device
         self.steps, self.hardware, self.code = [step for stage in stages for step in stage], hardware, code
         self._path, self._lock, self._is_ending = self.folder / "results.json", threading.Lock(), False
-        saved = files.read_json(self._path) if self._path.exists() else {"hardware": hardware, "results": {}}
+        saved: Any = {"hardware": hardware, "results": {}}
+        saved |= files.read_json(self._path) if self._path.exists() else {}
         require(saved["hardware"] == hardware, f"{report} is from {saved['hardware']}; give another --out")
         self.results: dict[str, Any] = saved["results"]
         files.require_writable(self.folder, "--out")
@@ -51,14 +52,22 @@ class Check:
     def is_due(self, step: Step) -> bool:
         """A step that failed is tried again once the code has changed."""
         result = self.results.get(step.name)
-        return not result or (result["result"] in gpu_tables.FAILURES and result["code"] != self.code)
+        return (
+            not result or "again" in result or (result["result"] in gpu_tables.FAILURES and result["code"] != self.code)
+        )
 
     def run(self, chosen: list[Step], deadline: float, workers: int) -> None:
         """In order, up to the first step whose limit would pass the deadline. A stage's steps run side by side."""
 
+        for step in chosen:
+            self.results.get(step.name, {})["again"] = True  # in case this call does not reach it
+        self._save()
+
         def take(step: Step) -> None:
             self._is_ending |= time.monotonic() + step.limit > deadline
-            if not self._is_ending:
+            if self.results.get(f"{step.subject}: {step.needs}", {}).get("result") in gpu_tables.FAILURES:
+                self._record(step, "FAILED", f"it was not run, since {step.needs} failed", 0)
+            elif not self._is_ending:
                 self._run_step(step)
 
         with ThreadPoolExecutor(workers) as pool:
@@ -85,17 +94,17 @@ class Check:
         lines = log.read_text(errors="replace").strip().splitlines() or [""]
         finding = next((line for line in reversed(lines) if line.startswith(gpu_steps.FINDING)), lines[-1])
         finding = finding.removeprefix(gpu_steps.FINDING).replace(f"{folder}/", "").replace(f"{ROOT}/", "")[:300]
-        result = {"result": RESULTS.get(code, "FAILED"), "finding": finding, "code": self.code}
-        with self._lock:
-            self.results[step.name] = result | {"seconds": round(time.monotonic() - started)}
-            files.write_json(self._path, {"hardware": self.hardware, "results": self.results})
-            self.write_report()
-            print(f"{step.name}: {gpu_tables.cell(step, result, self.code, True)}", flush=True)
+        self._record(step, RESULTS.get(code, "FAILED"), finding, round(time.monotonic() - started))
 
-    def write_report(self) -> str:
-        text = f"{self.hardware}.\n\n{gpu_tables.tables(self.steps, self.results, self.code)}\n"
-        self.report.write_text(text)
-        return text
+    def _record(self, step: Step, result: str, finding: str, seconds: int) -> None:
+        with self._lock:
+            self.results[step.name] = {"result": result, "finding": finding, "code": self.code, "seconds": seconds}
+            self._save()
+            print(f"{step.name}: {gpu_tables.cell(step, self.results[step.name], self.code, True)}", flush=True)
+
+    def _save(self) -> None:
+        files.write_json(self._path, {"hardware": self.hardware, "results": self.results})
+        self.report.write_text(f"{self.hardware}.\n\n{gpu_tables.tables(self.steps, self.results, self.code)}\n")
 
 
 def wait_for(process: subprocess.Popen[bytes], seconds: float) -> int | None:
@@ -113,6 +122,7 @@ def wait_for(process: subprocess.Popen[bytes], seconds: float) -> int | None:
 
 def digest_of_the_code() -> str:
     paths = [*ROOT.glob("*.py"), *ROOT.glob("cleanrl_utils/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+    paths += [ROOT / "Makefile", ROOT / "tests" / "accelerate" / "test_cuda.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:8]
 
 
@@ -142,7 +152,7 @@ def main() -> None:
     chosen = [step for step in check.steps if (args.only in step.name if args.only else check.is_due(step))]
     check.run(chosen, started + SECONDS, workers)
 
-    print(f"\n{check.write_report()}\nThis call took {time.monotonic() - started:.0f} s.")
+    print(f"\n{report.read_text()}\nThis call took {time.monotonic() - started:.0f} s.")
     print(f"The report is {report}, and each step's output is in {report.with_suffix('')}.")
     left = sum(map(check.is_due, check.steps))
     if left:

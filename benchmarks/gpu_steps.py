@@ -51,6 +51,7 @@ class Step(NamedTuple):
     run: Callable[[], str]
     limit: float  # seconds
     table: str = "checks"
+    needs: str = ""  # the kind of an earlier step, whose failure this one would only repeat
 
     @property
     def name(self) -> str:
@@ -170,8 +171,13 @@ def same_seed(script: ModuleType) -> str:
 
 
 def frames_on_the_host(script: ModuleType) -> str:
-    with mock.patch.object(machine, "_workers_on_this_gpu", lambda: 200):  # so that its share has no room for frames
+    with (
+        mock.patch.object(machine, "_workers_on_this_gpu", lambda: 200),  # so that its share has no room for frames
+        mock.patch.object(_transfer, "say") as said,
+    ):
         ours = brief(script, "host", cuda_graphs=True)
+    if not said.called:
+        raise NotJudged("it moved no frames to the host")
     return compare(ours, uncaptured(script), 1e-3)
 
 
@@ -216,8 +222,9 @@ def rounding(script: ModuleType, **mode: Any) -> str:
     return compare(brief(script, "mode", **settings, **mode), brief(script, "eager", **settings), tolerance)
 
 
-def full_buffer(script: ModuleType, size: int) -> str:
+def full_buffer(size: int) -> str:
     """The buffer fills from a loop of real play, so each frame has a known value: that of one loop before."""
+    script = scripts.load("dqn_atari")
     make_envs = script.make_envs
     for fill, steps in ((size, size + 400), (0, size + 800)):
         args = script.Args(run_dir="full", cuda_graphs=True, buffer_size=size, learning_starts=size, end_e=1)
@@ -288,11 +295,13 @@ def stages(device: str) -> list[list[Step]]:
         subject = "DER" if algorithm == "der" else f"{speed.SCRIPTS[algorithm]}.py"
         return Step(kind, subject, functools.partial(function, algorithm, is_rehearsal, **settings), limit, table)
 
+    def compiled(steps: list[Step]) -> list[Step]:
+        return [step._replace(needs="compiling") for step in steps]
+
     def of_each_script(kind: str, function: Any, limit: int, table: str = "checks", **settings: Any) -> list[Step]:
         return [
-            Step(kind, f"{name}.py", functools.partial(function, script, **settings), limit, table)
+            Step(kind, f"{name}.py", functools.partial(function, scripts.load(name), **settings), limit, table)
             for name in scripts.names()
-            if (script := scripts.load(name)) and (function is not full_buffer or hasattr(script.Args, "buffer_size"))
         ]
 
     speeds = []
@@ -308,19 +317,19 @@ def stages(device: str) -> list[list[Step]]:
         *of_each_script("bf16", rounding, 120, precision="bf16", cuda_graphs=True),
         *of_each_script("frames on the host", frames_on_the_host, 120),
         *of_each_script("one rank", one_rank, 120),
-        *of_each_script("full buffer", full_buffer, 200, size=10**5 if is_rehearsal else 10**6),
+        Step("full buffer", "dqn_atari.py", functools.partial(full_buffer, 10**5 if is_rehearsal else 10**6), 200),
     ]
     if not is_rehearsal:  # which has no tf32, and has compiled each script once already
         checks += of_each_script("tf32", rounding, 120, precision="tf32")
-        checks += of_each_script("compiled", rounding, 200, compile=True, cuda_graphs=True)
+        checks += compiled(of_each_script("compiled", rounding, 200, compile=True, cuda_graphs=True))
     return [
         *([timing] for timing in speeds),
         [step("compiling", name, timed, 240, "checks", is_trial=True, **FASTEST) for name in algorithms],
-        *([step("all fast modes", name, timed, 150, "speed", **FASTEST)] for name in algorithms),
+        *(compiled([step("all fast modes", name, timed, 150, "speed", **FASTEST)]) for name in algorithms),
         of_each_script("at the defaults", learning, 240, "learning", is_rehearsal=is_rehearsal),
         *([step("many runs", name, many_runs, 180, "findings")] for name in ("der", "ppo_gym")),
         checks,
-        of_each_script("in all fast modes", learning, 280, "learning", is_rehearsal=is_rehearsal, **FASTEST),
+        compiled(of_each_script("in all fast modes", learning, 280, "learning", is_rehearsal=is_rehearsal, **FASTEST)),
     ]
 
 

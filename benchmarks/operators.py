@@ -24,17 +24,18 @@ from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.run import Run
 from cleanrl_utils.system import markdown
 
+FREE = ("aten::_unsafe_view", "aten::_local_scalar_dense")
 VARIANTS: dict[str, dict[str, Any]] = {"ppo_procgen_lstm": {"layer_norm": True}}
 
 
 class Operators(TorchDispatchMode):
-    """Counts those that compute. Views cost the host time too, but launch nothing."""
+    """Counts those that compute. Views, and an optimiser's reads of its own counters, launch nothing."""
 
     count = 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags or "_unsafe_view" in operator.name()
-        self.count += operator.namespace == "aten" and not is_view
+        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
+        self.count += operator.namespace == "aten" and not is_view and operator.name() not in FREE
         return operator(*args, **kwargs or {})
 
 

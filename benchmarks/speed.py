@@ -57,12 +57,13 @@ class Workload:
         return ["--total-timesteps", self.total, *replay]
 
     def past_the_checks(self) -> "Workload":
-        """A new CUDA graph is checked often, and each check is slow. The few later ones do not move a median."""
+        """A new CUDA graph is checked often, which is slow. Later checks slow too few windows to move a median."""
         if self.learning_starts:
             calls = self.window // scripts.load(SCRIPTS[self.algorithm]).Args.num_envs
         else:
             calls = self.gradient_steps // (self.warm_up + self.windows)
-        return replace(self, warm_up=math.ceil(CHECKED_CALLS / calls))
+        windows = self.windows * (4 if self.windows * self.window < 20_000 else 1)
+        return replace(self, warm_up=math.ceil(CHECKED_CALLS / calls), windows=windows)
 
 
 @dataclass

@@ -29,6 +29,8 @@ def set_up(device: torch.device, precision: str, deterministic: bool) -> None:
 
 
 def set_arithmetic(precision: str, deterministic: bool) -> None:
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which cuDNN's LSTM may not repeat
     torch.backends.cudnn.deterministic = deterministic
     torch.backends.cudnn.benchmark = not deterministic
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"

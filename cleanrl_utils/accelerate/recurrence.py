@@ -1,10 +1,12 @@
 """A plain LSTM over whole rollouts as one operator, which on a GPU is cuDNN's; and the check that it fits a cell."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system._console import first_line, say
 
 _SHUT = -1e4  # its sigmoid is exactly 0, as is that sigmoid's slope
 
@@ -42,36 +44,45 @@ def fused_lstm(drives: Tensor, firsts: Tensor, memory: Tensor, weight: Tensor) -
     return outputs, torch.stack([c[0], outputs[:, -1]], dim=1)
 
 
-def unfuse_if_edited(lstm: nn.Module, features: int, size: int) -> None:
-    """Turn off `lstm.fused`, unless `lstm(x, firsts, memory)` has the same results and gradients either way."""
+def unfuse_if_edited(lstm: Any, steps: int) -> None:
+    """Turn off `lstm.fused`, unless `lstm(x, firsts, memory)` has the same results and gradients either way.
+
+    `lstm.sizes` are those of x and h. The first trial has all `steps`, and the later ones a few.
+    """
     if not lstm.fused:
         return
+    steps, lstm.was_tried = min(steps, 5) if hasattr(lstm, "was_tried") else steps, True
     backends = torch.backends.cudnn, torch.backends.cuda.matmul
     before = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:
             backend.allow_tf32 = False
-        fused, stepwise = _trial(lstm, True, features, size), _trial(lstm, False, features, size)
+        pairs = zip(_trial(lstm, steps, fused=True), _trial(lstm, steps, fused=False), strict=True)
+        agree = torch.stack([(ours - own).norm() <= 1e-4 * own.norm() for ours, own in pairs]).all()
+        cause = "" if agree else "gives other results than this cell"
+    except Exception as error:
+        cause = f"cannot stand in for this cell ({first_line(error)})"
     finally:
         for backend, allowed in zip(backends, before, strict=True):
             backend.allow_tf32 = allowed
-    agree = [(a - b).norm() <= 1e-4 * b.norm() for a, b in zip(fused, stepwise, strict=True)]
-    vars(lstm)["fused"] = bool(torch.stack(agree).all())
-    if not lstm.fused:
-        say("The LSTM is taken a step at a time, which on a GPU is slower: cuDNN's gives other results than its cell.")
+    lstm.fused = not cause
+    if cause:
+        say(f"The LSTM is taken a step at a time, which on a GPU is slower: cuDNN's {cause}.")
 
 
-def _trial(lstm: nn.Module, fused: bool, features: int, size: int) -> list[Tensor]:
+def _trial(lstm: Any, steps: int, fused: bool) -> list[Tensor]:
     """It leaves no trace. Large inputs and memories show a clamp that training would meet only later."""
-    vars(lstm)["fused"], parameters = fused, [p for p in lstm.parameters() if p.requires_grad]
+    lstm.fused, parameters = fused, [p for p in lstm.parameters() if p.requires_grad]
     device, generator = next(lstm.parameters()).device, torch.Generator().manual_seed(0)
 
     def normal(*shape: int, scales: tuple[float, ...] = (1, 1, 1, 1)) -> Tensor:
         return (torch.randn(4, *shape, generator=generator) * torch.tensor(scales).view(4, 1, 1)).to(device)
 
-    x, memory = normal(5, features, scales=(1, 1, 1, 10)), normal(2, size, scales=(1, 1, 1000, 1))
+    x, memory = normal(steps, lstm.sizes[0], scales=(1, 1, 1, 10)), normal(2, lstm.sizes[1], scales=(1, 1, 1000, 1))
     memory[:, 1].tanh_()
-    firsts = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 1, 0, 1], [0] * 5, [0] * 5], dtype=torch.bool, device=device)
+    # Short episodes, over which rounding cannot build up. At every step some game goes on.
+    lengths, starts = torch.tensor([[3, 16, 16, 16], [0, 2, 9, 14]], device=device).unsqueeze(2)
+    firsts = torch.arange(steps, device=device) % lengths == starts
     buffers = {name: buffer.clone() for name, buffer in lstm.named_buffers()}
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.compiler.set_stance("force_eager"):
         outputs, last = torch.func.functional_call(lstm, buffers, (x.requires_grad_(), firsts, memory))

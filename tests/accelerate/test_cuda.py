@@ -148,20 +148,6 @@ def test_a_change_that_only_the_operators_show_is_found_at_the_next_check(gpu, c
     assert "changed from 1.0 to 2.0" in times.cause and "Up to 7 calls" in capsys.readouterr().out
 
 
-def test_a_capture_that_fails_loses_no_call(gpu):
-    total = torch.zeros((), device=gpu)
-
-    def add(x):
-        total.add_(x)
-        if not gc.isenabled():  # as it is during a capture, and only then
-            total.item()
-        return total + 0 * torch.rand((), device=gpu)
-
-    graphed = Graphed(add, gpu)
-    assert [graphed(np.array(i, np.float32)).item() for i in range(1, 8)] == [1, 3, 6, 10, 15, 21, 28]
-    assert "could not be captured" in graphed.cause and gc.isenabled()
-
-
 def test_a_graph_that_leaves_no_memory_for_its_checks_is_given_up_and_loses_no_call(gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", mock.Mock(side_effect=[1e9, 4e9]))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2e9, 8e9))
@@ -239,6 +225,13 @@ CELL_EDITS = {
     "a forget bias": [(CELL, "        c = (f + 1).sigmoid() * c +")],
     "a clamp that acts late": [(CELL, "        c = f.sigmoid() * c.clamp(-50, 50) +")],
     "a truncated gradient": [(UNROLL, UNROLL.replace("h * keeps", "h.detach() * keeps"))],
+    "a gradient cut after some steps": [
+        (UNROLL, "            c, h = (c.detach(), h.detach()) if t == 7 else (c, h)\n...")
+    ],
+    "another argument": [
+        ("def forward(self, x: Tensor, firsts: Tensor, memory: Tensor)", "def forward(self, x, firsts, memory, scale)"),
+        ("firsts.unflatten(0, by_game), memory)", "firsts.unflatten(0, by_game), memory, 2)"),
+    ],
     "a first memory that is learned, from zeros": [
         (UNROLL, UNROLL.replace("c * keeps[t]", "c * keeps[t] + self.first * (1 - keeps[t])")),
         ("        norm = nn.", "        self.first = nn.Parameter(torch.zeros(size))\n..."),
@@ -254,13 +247,28 @@ def test_an_edited_cell_is_never_replaced_by_cudnn_s(edit, gpu, capsys):
         script.run(**ON_GPU, network="flat", cuda_graphs=True)
     said = capsys.readouterr().out
     assert said.count("a step at a time") == (edit != "none") and "without its CUDA graph" not in said
-    assert (fused.call_count == 1) == (edit != "none")  # in the trial
+    assert (fused.call_count <= 1) == (edit != "none")  # in the trial
 
 
 def test_trying_the_fused_lstm_leaves_no_trace(gpu):
     cell = SCRIPTS["ppo_lstm"].LSTM(6, 4, layer_norm=False)
     cell.input_norm = torch.nn.Sequential(torch.nn.BatchNorm1d(5), torch.nn.Dropout())
     cell.to(gpu).fused, before = True, seeding.get_states(gpu)
-    unfuse_if_edited(cell, 6, 4)
+    unfuse_if_edited(cell, 5)
     assert cell.fused and not cell.input_norm[0].running_mean.any() and cell.bias.grad is None
     assert same(seeding.get_states(gpu), before)
+
+
+def test_a_capture_that_fails_loses_no_call(gpu):
+    """Last, in case a real capture that fails spoils the process."""
+    total = torch.zeros((), device=gpu)
+
+    def add(x):
+        total.add_(x)
+        if not gc.isenabled():  # as it is during a capture, and only then
+            total.item()
+        return total + 0 * torch.rand((), device=gpu)
+
+    graphed = Graphed(add, gpu)
+    assert [graphed(np.array(i, np.float32)).item() for i in range(1, 8)] == [1, 3, 6, 10, 15, 21, 28]
+    assert "could not be captured" in graphed.cause and gc.isenabled()

@@ -77,6 +77,20 @@ def test_a_call_keeps_to_its_time_and_its_order_and_the_next_goes_on():
         call(stages, hardware="Another")
 
 
+def test_a_step_that_was_asked_for_again_and_not_reached_is_still_due():
+    stages = [[Step("a", "x", "pass", 100)]]
+    call(stages)
+    check = Toy(Path("check.md").resolve(), stages, "cpu", "A machine", "a")
+    assert not check.is_due(check.steps[0])
+    check.run(check.steps, time.monotonic(), workers=1)
+    assert Toy(Path("check.md").resolve(), stages, "cpu", "A machine", "a").is_due(check.steps[0])
+
+
+def test_no_time_goes_on_a_step_that_needs_one_that_failed():
+    report = call([[Step("a", "x", "exit(1)", 100)], [Step("b", "x", "pass", 100, needs="a")]])
+    assert "| x: b | FAILED | it was not run, since a failed |" in report
+
+
 def test_speed_comes_first_then_learning_and_every_step_fits_a_call():
     stages = gpu_steps.stages("cuda")
     steps = [step for stage in stages for step in stage]
