@@ -209,6 +209,16 @@ def impala(shape: tuple[int, ...], model_scale: int, pool_head: bool) -> list[nn
     ]
 
 
+def glorot(layers: list[nn.Module]) -> list[nn.Module]:
+    """OpenAI's first weights. With PyTorch's, little of a frame gets through the cell, and learning starts late."""
+    for layer in nn.Sequential(*layers).modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return layers
+
+
 def orthogonal(layer: Any, gain: float = 2**0.5) -> Any:
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
@@ -284,7 +294,7 @@ class Agent(nn.Module):
         super().__init__()
         shape = envs.single_observation_space.shape
         if network == "impala":
-            layers = impala(shape, model_scale, pool_head)
+            layers = glorot(impala(shape, model_scale, pool_head))
         elif network == "cnn":
             layers = cnn(shape, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512)
         elif network == "flat":

@@ -71,6 +71,22 @@ def test_each_weight_matrix_starts_as_one_orthogonal_matrix(name, features):
     torch.testing.assert_close(hidden.T @ hidden, torch.eye(8), atol=1e-5, rtol=0)
 
 
+def test_at_first_the_heads_see_as_much_of_what_changes_in_a_game_as_ppo_s_do():
+    envs = script.make_envs(script.Args(env_id="starpilot", num_envs=1))
+    envs.reset()
+    frames = torch.from_numpy(np.concatenate([envs.step(np.array([t % 15]))[0] for t in range(64)]))
+    envs.close()
+    spreads = {}
+    for algorithm, more in {"ppo": [], "ppo_lstm": [torch.zeros(64, dtype=torch.bool), torch.zeros(1, 2, 256)]}.items():
+        torch.manual_seed(0)
+        agent, seen = network(algorithm), []
+        agent.critic.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.extend(inputs))
+        with torch.no_grad():
+            agent(frames, *more)
+        spreads[algorithm] = seen[0][16:].std(0).mean()  # once the empty memory has filled
+    assert spreads["ppo_lstm"] > spreads["ppo"] > 0
+
+
 @BOTH_CELLS
 def test_a_value_depends_on_the_earlier_frames_of_its_own_episode_and_on_nothing_else(layer_norm):
     torch.manual_seed(0)

@@ -43,7 +43,7 @@ def test_definitions_of_one_name_are_the_same(one, other, own):
 
 def test_all_that_the_recurrent_script_changes_in_ppo_s_loop_and_loss_is_about_memory():
     plain, recurrent = definitions("ppo"), definitions("ppo_lstm")
-    assert recurrent.keys() ^ plain.keys() == {"LSTM"}
+    assert recurrent.keys() ^ plain.keys() == {"LSTM", "glorot"}
     for name in ("train", "ppo_loss", "sample_actions", "Batch"):
         before, after = plain[name].splitlines(), recurrent[name].splitlines()
         for kind, _, _, start, stop in difflib.SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
