@@ -250,11 +250,10 @@ def count_features(layers: list[nn.Module], shape: tuple[int, ...]) -> int:
 class LSTM(nn.Module):
     """The cell of openai/baselines, plain or with layer normalisation. A memory is (games, 2, size): c, then h."""
 
-    fused = False  # whether cuDNN's cell stands in for the loop over a rollout, as it does while the two agree
-
     def __init__(self, inputs: int, size: int, layer_norm: bool) -> None:
         super().__init__()
         self.sizes = inputs, size
+        self.fused = False  # whether cuDNN's cell stands in for the loop over a rollout, as it does while the two agree
         self.from_input = nn.Linear(inputs, 4 * size, bias=False)
         self.from_hidden = Float32Linear(size, 4 * size, bias=False)
         self.bias = nn.Parameter(torch.zeros(4 * size))
@@ -271,7 +270,7 @@ class LSTM(nn.Module):
     def forward(self, x: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """For inputs of (games, steps, features): every step's h, and the memory after the last."""
         drives = self.input_norm(self.from_input(x)) + self.bias  # the part that need not wait for the step before
-        if self.fused and x.shape[1] > 1:
+        if not torch.jit.is_scripting() and self.fused and x.shape[1] > 1:
             return fused_lstm(drives, firsts, memory, self.from_hidden.weight)
         (c, h), outputs = memory.unbind(1), []
         keeps = (~firsts).unsqueeze(2).to(memory.dtype).unbind(1)

@@ -8,6 +8,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 from copies import edited
 from helpers import (
     DATA,
@@ -74,6 +75,7 @@ def test_a_released_script_trains_resumes_and_plays_as_today_s_does(release, alg
         released(release, algorithm),
         flags_of(SCRIPTS[algorithm], save_model=True, eval_epsilon=1, eval_episodes=1),
     )
+    monkeypatch.setattr(SCRIPTS["ppo_lstm"], "glorot", list)  # the release's IMPALA starts from PyTorch's weights
     for run, folder in ((script.run, "old"), (lambda folder, **flags: train(algorithm, folder, **flags), "new")):
         with monkeypatch.context() as patch, pytest.raises(Stopped):
             stop_at(92, patch)
@@ -82,6 +84,8 @@ def test_a_released_script_trains_resumes_and_plays_as_today_s_does(release, alg
     old, new = state("old")["parts"], state("new")["parts"]
     for name in new.get("replay", {}).keys() - old.get("replay", {}).keys():  # today's saves all its attributes
         del new["replay"][name]
+    for group in old["optimizer"]["param_groups"] + new["optimizer"]["param_groups"]:
+        group["lr"] = torch.as_tensor(group["lr"])  # today's PQN has a float
     assert same(old, new) and episodes("old") == episodes("new") and "EnvPool cannot" not in capsys.readouterr().out
     played = enjoy.enjoy(enjoy.Args(run_dir="old", cuda=False))
     assert played.as_dict() == summary("old")["evaluation"] == summary("new")["evaluation"]
