@@ -46,4 +46,5 @@ def from_docs(name, *more_edits):
         ["".join(line[1:] for line in hunk.splitlines(keepends=True) if line[0] != other) for other in "+-"]
         for hunk in re.search(r"```diff\n(.*?)```", section, re.DOTALL)[1].split("@@\n")
     ]
-    return edited(re.search(r"cp ([a-z]+)_", section)[1], *edits, *more_edits, name=name)
+    (algorithm,) = (algorithm for algorithm, script in SCRIPTS.items() if f"cp {script.__name__}.py " in section)
+    return edited(algorithm, *edits, *more_edits, name=name)

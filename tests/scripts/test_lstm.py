@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from copies import edited
-from helpers import SCRIPTS, episodes, memory_games, network, scalars, state, summary, train
+from helpers import SCRIPTS, episodes, memory_games, network, scalars, state, summary, train, weights
 
 import ppo_procgen_lstm as script
 from cleanrl_utils import enjoy
@@ -166,6 +166,17 @@ def test_a_cpu_s_pieces_of_whole_games_give_the_minibatch_s_gradient(term, is_sp
         )
     assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[1].norm()
     assert ("taken whole" not in capsys.readouterr().out) == is_split
+
+
+def test_without_its_cell_it_plays_and_learns_as_ppo_does(monkeypatch):
+    """With one minibatch, the order in which the two scripts draw their samples does not matter."""
+    monkeypatch.setattr(torch, "randperm", torch.arange)
+    no_cell = "self.lstm = nn.Module(); self.lstm.forward = lambda x, firsts, memory: (x, memory)"
+    copy = edited("ppo_lstm", ("self.lstm = LSTM(features, lstm_size, layer_norm)", no_cell))
+    flags = dict(network="cnn", num_envs=4, num_steps=64, num_minibatches=1, update_epochs=2, total_timesteps=768)
+    ours, ppo = copy.run("ours", **flags, lstm_size=512), train("ppo", "ppo", **flags)
+    assert episodes(ours) == episodes(ppo) and len(episodes(ppo)) > 3
+    torch.testing.assert_close(weights(ours), weights(ppo), atol=2e-5, rtol=0)  # Adam's steps are 5e-4
 
 
 def test_a_game_s_evaluation_does_not_depend_on_the_games_beside_it():

@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -53,6 +54,16 @@ def test_the_kl_penalty_is_logged_and_changes_learning_unless_it_is_zero():
         np.array(logged["losses/kl_penalty"]), logged["losses/approx_kl"] * np.array([1, 50]), 1e-4
     )
     assert not torch.equal(weights(run)["actor.weight"], plain["actor.weight"])
+
+
+def test_the_recurrent_copy_plays_cartpole_and_sees_no_velocity():
+    script, flags = from_docs("ppo_blind.py"), dict(env_id="BlindCartPole", network="flat")
+    pixels, _ = script.make_envs(script.Args(), seeds=[7]).reset(seed=[7])
+    (place, _, angle, _), _ = gym.make("CartPole-v1").reset(seed=7)
+    np.testing.assert_allclose(pixels, [[[[place, 10 * angle]]]])
+    evaluation = summary(script.run(**flags, save_model=True))["evaluation"]
+    assert evaluation["returns"] == evaluation["lengths"]
+    assert enjoy.enjoy(enjoy.Args(run_dir="run", cuda=False)).as_dict() == evaluation
 
 
 def test_the_example_of_a_priority_ring():
