@@ -84,15 +84,15 @@ def test_fused_adam_on_channels_last_equals_plain_adam(algorithm):
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
+@pytest.mark.parametrize(("algorithm", "options"), [("dqn", {}), ("ppo", {}), ("ppo", {"network": "cnn_small"})])
 @pytest.mark.parametrize(
     ("flags", "loss_tolerance", "gradient_tolerance"),
     [({"precision": "bf16"}, 1e-2, 0.2), ({"compile": True}, 1e-5, 1e-3)],
 )
-def test_fast_modes_agree_with_eager(algorithm, flags, loss_tolerance, gradient_tolerance, monkeypatch):
-    if algorithm == "dqn":  # building kernels takes a minute, and is done for PPO
+def test_fast_modes_agree_with_eager(algorithm, options, flags, loss_tolerance, gradient_tolerance, monkeypatch):
+    if not options:  # building kernels is slow, and is done for the small network
         monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    model, batch, results = network(algorithm), random_batch(algorithm, 8), []
+    model, batch, results = network(algorithm, **options), random_batch(algorithm, 8), []
     for mode in ({}, flags):
         accelerator = Accelerator(small_args(algorithm, **mode))
         stats = accelerator.backward(accelerator.forward(loss_of(algorithm, model)), model, batch)
