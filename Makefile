@@ -20,8 +20,9 @@ $(READY): pyproject.toml constraints.txt cleanrl_utils/__init__.py
 # docs/results.md says how these flags were found. After Ctrl-C, the same command continues; more STEPS extend it.
 pong: $(READY)
 	$(BIN)/python pqn_atari.py --env-id PongNoFrameskip-v4 --seed $(SEED) --run-dir runs/pong-$(SEED) --save-model \
-		--total-timesteps $(STEPS) --num-envs 32 --num-steps 16 --update-epochs 2 --learning-rate 4e-4 --gamma 0.98 \
-		--q-lambda 0.8 --model-scale 0.5 --frame-differences --head-gain 0.05 --eval-epsilon 0.01
+		--total-timesteps $(STEPS) --num-envs 16 --num-steps 64 --num-minibatches 16 --update-epochs 2 \
+		--learning-rate 5e-4 --gamma 0.98 --q-lambda 0.9 --start-e 0.3 --exploration-fraction 0.3 \
+		--model-scale 0.5 --frame-differences --head-gain 0.05 --eval-epsilon 0.01
 	$(BIN)/python -m cleanrl_utils.enjoy --run-dir runs/pong-$(SEED) --eval-episodes 1 --inspect
 
 # Data-efficient Rainbow, as docs/atari-100k.md gives it. After Ctrl-C, the same command continues.
