@@ -217,7 +217,7 @@ def rounding(script: ModuleType, **mode: Any) -> str:
     from torch._inductor import config
 
     config.fallback_random = True
-    settings = {"end_e": 1, "total_timesteps": 320}
+    settings: dict[str, Any] = {"end_e": 1, "total_timesteps": 320}
     tolerance = 0.7 if mode.get("precision") == "bf16" else 0.5  # Adam turns a small gradient's sign into a whole step
     return compare(brief(script, "mode", **settings, **mode), brief(script, "eager", **settings), tolerance)
 

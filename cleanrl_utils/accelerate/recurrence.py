@@ -52,7 +52,7 @@ def unfuse_if_edited(lstm: Any, steps: int) -> None:
     if not lstm.fused:
         return
     steps, lstm.was_tried = min(steps, 5) if hasattr(lstm, "was_tried") else steps, True
-    backends = torch.backends.cudnn, torch.backends.cuda.matmul
+    backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
     before = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:
