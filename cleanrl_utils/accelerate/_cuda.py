@@ -14,6 +14,7 @@ from cleanrl_utils.system._console import first_line
 _BUILDS = {"13.0": (580, 7.5, 99), "12.6": (525, 5, 9.9)}
 _QUERY = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
 _BUS = Path("/sys/bus/pci/devices")
+_FREE_IT = "see that CUDA_VISIBLE_DEVICES names it, and that other programs leave it room"
 
 
 def set_up(device: torch.device, precision: str, deterministic: bool) -> None:
@@ -69,11 +70,12 @@ def _diagnosis() -> str:
             return ""
         return "an NVIDIA GPU is here, but no driver answers; install one and reboot, or give the container a GPU"
     fitting = [cuda for cuda, (oldest, low, high) in _BUILDS.items() if version >= oldest and low <= level <= high]
-    if not fitting:
-        cure = "update the driver to 580 or later"
-    elif torch.version.cuda in fitting:
-        cure = "see that CUDA_VISIBLE_DEVICES names it, and that other programs leave it room"
-    else:
+    cure = "update the driver to 580 or later"
+    if fitting:
         cure = f"install torch's build for CUDA {fitting[0]}, as docs/install.md says"
+    if torch.version.cuda in fitting:
+        cure = _FREE_IT
+    elif torch.version.cuda and torch.version.cuda not in _BUILDS:  # which may fit too
+        cure = f"{_FREE_IT}; or else {cure}"
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
     return f"this torch, built for {build}, cannot use the {name} with driver {driver}; {cure}"

@@ -53,6 +53,7 @@ def notes(**flags):
         ("echo 'NVIDIA GeForce RTX 5090, 570.86, 12.0'", "13.0", "update the driver"),
         ("echo 'Tesla T4, 515.65, 7.5'", "12.6", "update the driver"),
         ("echo 'NVIDIA H100, 580.1, 9.0'", "13.0", "CUDA_VISIBLE_DEVICES"),
+        ("echo 'NVIDIA H100, 570.86, 9.0'", "12.8", "leave it room; or else install"),
         ("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18", "13.0", "no driver answers"),
         (None, "13.0", "no driver answers"),
     ],
