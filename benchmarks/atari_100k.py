@@ -25,7 +25,9 @@ Row = dict[str, Any]
 
 
 def read(path: Path) -> list[Row]:
-    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+    """Scores become numbers again, since `write_csv` quotes text that starts with a minus sign."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [row | {"score": float(row["score"])} for row in csv.DictReader(lines)]
 
 
 def row_of(folder: Path) -> Row:
@@ -58,7 +60,7 @@ def record(study: Path, path: Path) -> None:
 def table(rows: list[Row]) -> str:
     ours: dict[str, list[float]] = {}
     for row in rows:
-        ours.setdefault(row["game"], []).append(float(row["score"]))
+        ours.setdefault(row["game"], []).append(row["score"])
     (source,) = (source for source in _baselines.sources() if source.is_evaluation)
     paper, dopamine = (
         {game: source.points(name, game.lower())[100_000] for game in ours} for name in ("DER's paper", "DER")

@@ -94,11 +94,11 @@ def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe():
         path.write_text(json.dumps(json.loads(path.read_text()) | {"git_commit": "0123456789"}))
         atari_100k.record(Path("runs"), Path("scores.csv"))
 
-    finish("b", 5, env_id="RoadRunnerNoFrameskip-v4")
-    finish("a", 9, env_id="RoadRunner")
+    finish("b", -0.5, env_id="BoxingNoFrameskip-v4")  # a minus sign must survive the file's being written again
+    finish("a", 9, env_id="Boxing")
     with pytest.raises(UsageError, match="--n-step"):
         finish("c", 1, n_step=3)
-    assert Path("scores.csv").read_bytes() == b"recipe,game,seed,score,minutes,commit\nder,RoadRunner,1,5,0.2,0123456\n"
+    assert Path("scores.csv").read_bytes() == b"recipe,game,seed,score,minutes,commit\nder,Boxing,1,-0.5,0.2,0123456\n"
 
 
 def test_the_manual_s_table_follows_from_the_record():
