@@ -1,4 +1,4 @@
-"""Keeps our Atari-100k scores in docs/results/atari_100k.csv, and prints the manual's table of them.
+"""Keeps our Atari-100k scores in docs/results/atari_100k.csv, and makes the manual's tables and figure of them.
 
 A row is never replaced, so that no run is repeated for its score.
 """
@@ -8,20 +8,27 @@ import csv
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
+from matplotlib.figure import Figure
 
 import rainbow_atari
 from benchmarks import scripts
 from cleanrl_utils import cli, config, scores
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import require
-from cleanrl_utils.report import _baselines
+from cleanrl_utils.report import _baselines, figures
 from cleanrl_utils.report.tables import AGGREGATES, write_csv
+from cleanrl_utils.scores import stats
 from cleanrl_utils.storage import _layout
 from cleanrl_utils.system import markdown
 
 RESULTS = scripts.ROOT / "docs" / "results" / "atari_100k.csv"
+FIGURE = scripts.ROOT / "docs" / "media" / "atari_100k.png"
+OURS, PAPER, DOPAMINE = "Ours", "DER's paper", "Dopamine's DER"
+NINE_TENTHS = [5, 95]  # percentiles
 Row = dict[str, Any]
+Scores = dict[str, list[float]]  # by game, one for each run
 
 
 def read(path: Path) -> list[Row]:
@@ -57,29 +64,73 @@ def record(study: Path, path: Path) -> None:
     path.write_text(path.read_text())  # with plain line ends
 
 
-def table(rows: list[Row]) -> str:
-    ours: dict[str, list[float]] = {}
+def agents(rows: list[Row]) -> dict[str, Scores]:
+    """Ours and the published agents, on the games that ours has played."""
+    ours: Scores = {}
     for row in rows:
         ours.setdefault(row["game"], []).append(row["score"])
     (source,) = (source for source in _baselines.sources() if source.is_evaluation)
-    paper, dopamine = (
-        {game: source.points(name, game.lower())[100_000] for game in ours} for name in ("DER's paper", "DER")
-    )
+    return {OURS: ours} | {
+        DOPAMINE if name == "DER" else name: {game: source.points(name, game.lower())[100_000] for game in ours}
+        for name in source.agents
+    }
+
+
+def normalized(agent: Scores) -> list[np.ndarray]:
+    bounds = [scores.ATARI[atari_game(game).rom] for game in agent]
+    return [(np.array(runs) - low) / (high - low) for runs, (low, high) in zip(agent.values(), bounds, strict=True)]
+
+
+def games_table(found: dict[str, Scores]) -> str:
+    names = [OURS, PAPER, DOPAMINE]
     body = [
         [
             game,
-            *(f"{np.mean(column[game]):,.1f}" for column in (ours, paper, dopamine)),
-            "{:,.1f} to {:,.1f}".format(*np.percentile(dopamine[game], [5, 95])),
+            *(f"{np.mean(found[name][game]):,.1f}" for name in names),
+            "{:,.1f} to {:,.1f}".format(*np.percentile(found[DOPAMINE][game], NINE_TENTHS)),
         ]
-        for game in ours
+        for game in found[OURS]
     ]
-    for kind, aggregate in AGGREGATES.items():
-        normalized = (
-            [[scores.normalized(score, game) for score in column[game]] for game in ours]
-            for column in (ours, paper, dopamine)
-        )
-        body.append([f"{kind}, {len(ours)} games", *(f"{aggregate(column):.3f}" for column in normalized), ""])
-    return markdown.table(["Game", "Ours", "The paper", "Dopamine", "Nine tenths of Dopamine runs"], body)
+    return markdown.table(["Game", *names, "Nine tenths of Dopamine's runs"], body)
+
+
+def aggregates_table(found: dict[str, Scores]) -> str:
+    body = [
+        [name, *(f"{aggregate(normalized(agent)):.3f}" for aggregate in AGGREGATES.values())]
+        for name, agent in found.items()
+    ]
+    rng = np.random.default_rng(0)
+    studies = [rng.choice(runs, (stats.RESAMPLES, 1)) for runs in normalized(found[DOPAMINE])]
+    ranges = [np.percentile(aggregate(studies), NINE_TENTHS) for aggregate in AGGREGATES.values()]
+    body.append([f"{DOPAMINE}, one run a game", *(f"{low:.3f} to {high:.3f}" for low, high in ranges)])
+    return markdown.table([f"On {len(found[OURS])} games", *AGGREGATES], body)
+
+
+def manual(rows: list[Row]) -> list[str]:
+    """The paragraphs of docs/atari-100k.md that follow from the record."""
+    found, minutes = agents(rows), [float(row["minutes"]) for row in rows]
+    hours, median = sum(minutes) / 60, np.median(minutes)
+    time = f"The {len(rows)} runs trained for {hours:.1f} hours in all, and a median of {median:.0f} minutes each."
+    return [aggregates_table(found), games_table(found), time]
+
+
+def draw(found: dict[str, Scores], path: Path) -> None:
+    ours, paper = ([runs.mean() for runs in normalized(found[name])] for name in (OURS, PAPER))
+    low, high = np.transpose([np.percentile(runs, NINE_TENTHS) for runs in normalized(found[DOPAMINE])])
+    places = np.argsort(np.argsort(paper))
+    with matplotlib.rc_context(figures.STYLE):
+        sheet = Figure((6.5, 2.6), layout="constrained")
+        axes = sheet.subplots()
+        axes.vlines(places, low, high, color="0.8", linewidth=6, label=f"{DOPAMINE}: nine tenths of its runs")
+        axes.plot(places, paper, "_", color="black", markersize=8, markeredgewidth=1, label=PAPER)
+        axes.plot(places, ours, "o", color="tab:blue", markersize=4, label=OURS)
+        axes.set_xticks(places, list(found[OURS]), rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yscale("symlog", linthresh=0.1)  # linear up to a tenth, since scores can be negative
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_ylabel("Score: random is 0, human 1")
+        axes.grid(axis="y")
+        sheet.legend(frameon=False, reverse=True, loc="outside upper center", ncols=3)
+        sheet.savefig(path, dpi=200)
 
 
 def main() -> None:
@@ -87,7 +138,8 @@ def main() -> None:
     parser.add_argument("study", nargs="?", type=Path, help="add the finished runs of this OUT folder")
     if study := parser.parse_args().study:
         record(study, RESULTS)
-    print(table(read(RESULTS)))
+        draw(agents(read(RESULTS)), FIGURE)
+    print(*manual(read(RESULTS)), sep="\n\n")
 
 
 if __name__ == "__main__":
