@@ -81,17 +81,18 @@ def normalized(agent: Scores) -> list[np.ndarray]:
     return [(np.array(runs) - low) / (high - low) for runs, (low, high) in zip(agent.values(), bounds, strict=True)]
 
 
-def games_table(found: dict[str, Scores]) -> str:
+def games_table(found: dict[str, Scores], rows: list[Row]) -> str:
     names = [OURS, PAPER, DOPAMINE]
     body = [
         [
             game,
             *(f"{np.mean(found[name][game]):,.1f}" for name in names),
             "{:,.1f} to {:,.1f}".format(*np.percentile(found[DOPAMINE][game], NINE_TENTHS)),
+            ", ".join(sorted({row["commit"] for row in rows if row["game"] == game})),
         ]
         for game in found[OURS]
     ]
-    return markdown.table(["Game", *names, "Nine tenths of Dopamine's runs"], body)
+    return markdown.table(["Game", *names, "Nine tenths of Dopamine's runs", "Our commit"], body)
 
 
 def aggregates_table(found: dict[str, Scores]) -> str:
@@ -111,7 +112,7 @@ def manual(rows: list[Row]) -> list[str]:
     found, minutes = agents(rows), [float(row["minutes"]) for row in rows]
     hours, median = sum(minutes) / 60, np.median(minutes)
     time = f"The {len(rows)} runs trained for {hours:.1f} hours in all, and a median of {median:.0f} minutes each."
-    return [aggregates_table(found), games_table(found), time]
+    return [aggregates_table(found), games_table(found, rows), time]
 
 
 def draw(found: dict[str, Scores], path: Path) -> None:

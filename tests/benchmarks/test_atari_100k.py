@@ -106,7 +106,7 @@ def test_the_record_s_aggregates_are_those_of_its_scores():
     for number, env_id in enumerate(SUITES["atari-100k"]):
         game = atari_100k.atari_game(env_id)
         low, high = scores.ATARI[game.rom]
-        rows.append({"game": game.name, "score": low + (high - low) * number**2 / 100, "minutes": "30"})
+        rows.append(dict(game=game.name, score=low + (high - low) * number**2 / 100, minutes="30", commit="abc"))
     aggregates, _, time = atari_100k.manual(rows)
     # The squares of 0 to 25 add up to 5,525, and those of 6 to 19 to 2,415.
     assert "| On 26 games | Mean | Median | IQM |" in aggregates and "| Ours | 2.125 | 1.565 | 1.725 |" in aggregates
