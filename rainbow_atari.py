@@ -233,10 +233,14 @@ def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None
     return atari.vectorize(thunks, args.env_id, seeds, args.env_backend, video_name, protocol)
 
 
+def signed_root(x: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.copysign(x.abs().sqrt(), x, out=out)
+
+
 class NoisyLinear(nn.Module):
     """A linear layer with factorised Gaussian noise (Fortunato et al., arXiv:1706.10295). In evaluation it has none."""
 
-    noise: Tensor  # a number for each output, then one for each input
+    noise: Tensor  # a number for each output, then one for each input; in `explore`, a row of them for each game
 
     def __init__(self, inputs: int, outputs: int, std: float) -> None:
         super().__init__()
@@ -248,13 +252,15 @@ class NoisyLinear(nn.Module):
         self.register_buffer("noise", torch.zeros(outputs + inputs), persistent=False)
 
     def draw_noise(self) -> None:
-        normal = torch.randn_like(self.noise)
-        torch.copysign(normal.abs().sqrt(), normal, out=self.noise)
+        signed_root(torch.randn_like(self.noise), out=self.noise)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return F.linear(x, self.weight_mu, self.bias_mu)
-        per_output, per_input = self.noise.split_with_sizes(self.weight_mu.shape)
+        per_output, per_input = self.noise.split_with_sizes(self.weight_mu.shape, -1)
+        if self.noise.dim() == 2:  # the same sum as below, without a matrix of weights for each row
+            noise = per_output * F.linear(x * per_input, self.weight_sigma, self.bias_sigma)
+            return F.linear(x, self.weight_mu, self.bias_mu) + noise
         weight = torch.addcmul(self.weight_mu, self.weight_sigma, per_output.outer(per_input))
         return F.linear(x, weight, torch.addcmul(self.bias_mu, self.bias_sigma, per_output))
 
@@ -329,6 +335,16 @@ def make_policy(args: Args, q_network: nn.Module, seeds: list[int]) -> Policy:
         return actions
 
     return policy
+
+
+def explore(q_network: nn.Module, obs: Tensor) -> Tensor:
+    """The values of the actions, under new noise for each game. Games that shared a draw would play alike."""
+    noise = {
+        f"{name}.noise": signed_root(torch.randn(len(obs), len(layer.noise), device=obs.device))
+        for name, layer in q_network.named_modules()
+        if isinstance(layer, NoisyLinear)
+    }
+    return torch.func.functional_call(q_network, noise, obs)
 
 
 class Batch(NamedTuple):
@@ -512,7 +528,7 @@ def train(args: Args) -> dict[str, Any]:
         @accelerator.forward
         @torch.no_grad()
         def greedy(obs: Tensor) -> Tensor:
-            return q_network(obs).argmax(1)
+            return explore(q_network, obs).argmax(1)
 
         loss_function = accelerator.forward(td_loss)
 
@@ -538,7 +554,6 @@ def train(args: Args) -> dict[str, Any]:
         count, stats = run.count, {}
         exploration_steps = args.exploration_fraction * args.total_timesteps
         obs = replay.begin(envs.reset()[0])
-        q_network.draw_noise()
         best = accelerator.arrays(greedy(accelerator.tensor(obs)))
         while count.global_step < args.total_timesteps:
             run.checkpoint()
@@ -570,9 +585,7 @@ def train(args: Args) -> dict[str, Any]:
             obs = replay.add(actions, rewards, terminations, truncations, next_obs, infos)
             run.lap("environments")
 
-            # Choose the next actions, under the last update's noise. They and the losses are the one wait for the GPU.
-            if losses is None:
-                q_network.draw_noise()
+            # Choose the next actions. They and the losses are the one wait for the GPU.
             best, losses = accelerator.arrays((greedy(accelerator.tensor(obs)), losses))
             run.lap("acting")
             if losses is not None:

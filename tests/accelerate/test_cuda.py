@@ -11,6 +11,7 @@ from copies import edited
 from helpers import SCRIPTS, cue_games, same, state, train, weights
 from test_replay import check_against_naive
 
+import rainbow_atari
 from benchmarks import operators, pretend_gpu
 from cleanrl_utils import seeding
 from cleanrl_utils.accelerate import _cuda, _transfer
@@ -86,6 +87,15 @@ def test_rainbow_s_graph_draws_new_noise_for_every_update(gpu, monkeypatch, caps
     monkeypatch.setattr(Run, "log_episodes", note)
     train("rainbow", **ON_GPU, cuda_graphs=True, train_frequency=2)
     assert len(set(seen[-60::2])) == len(set(seen[-59::2])) == 30
+    assert "without its CUDA graph" not in capsys.readouterr().out
+
+
+def test_rainbow_s_graph_draws_new_noise_for_every_game_and_step(gpu, monkeypatch, capsys):
+    actions, add = [], rainbow_atari.ReplayBuffer.add
+    monkeypatch.setattr(rainbow_atari.ReplayBuffer, "add", lambda *a: (actions.append(a[1][:2]), add(*a))[1])
+    train("rainbow", **ON_GPU, cuda_graphs=True, learning_starts=1000, noisy_std=5)
+    actions = torch.tensor(list(map(list, actions[20:])))
+    assert (actions[:, 0] == actions[:, 1]).float().mean() < 0.7 and (actions[2:] == actions[:-2]).float().mean() < 0.7
     assert "without its CUDA graph" not in capsys.readouterr().out
 
 

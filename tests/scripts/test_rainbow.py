@@ -151,6 +151,19 @@ def test_the_noise_is_factorised_and_a_batch_shares_it():
     torch.testing.assert_close(noise[2:] - noise[0], layer.noise[3:].outer(layer.noise[:3]))
 
 
+def test_each_game_explores_as_it_would_alone_under_its_own_draw(monkeypatch):
+    (_, network, _), obs, draws, signed_root = networks(), batch_of(3).obs, [], rainbow_atari.signed_root
+    monkeypatch.setattr(rainbow_atari, "signed_root", lambda x: (draws.append(signed_root(x)), draws[-1])[1])
+    before, values = network(obs), rainbow_atari.explore(network, obs)
+    assert torch.equal(network(obs), before)  # an update's noise is left as it was
+    assert len({float(row[0]) for draw in draws for row in draw}) == 4 * 3
+    layers = [layer for layer in network.modules() if isinstance(layer, NoisyLinear)]
+    for game in range(3):
+        for layer, draw in zip(layers, draws, strict=True):
+            layer.noise.copy_(draw[game])
+        torch.testing.assert_close(values[game], network(obs)[game], atol=1e-4, rtol=1e-4)
+
+
 def test_dueling_streams_add_up_for_each_atom():
     _, network, _ = networks()
     features = network.network(obs := batch_of(3).obs)
@@ -210,6 +223,12 @@ def test_fast_modes_agree_with_eager(flags, tolerance, monkeypatch):
     assert (fast_gradient - gradient).norm() < 10 * tolerance * gradient.norm()
 
 
+def test_compiled_acting_draws_new_noise_for_each_game_and_step():
+    network, obs = networks()[1].requires_grad_(False), batch_of(1).obs.repeat(3, 1, 1, 1)
+    explore = torch.compile(rainbow_atari.explore, backend="aot_eager", fullgraph=True)
+    assert len({float(values[0]) for _ in range(2) for values in explore(network, obs)}) == 6
+
+
 @pytest.mark.parametrize("max_grad_norm", [None, 0.01])
 def test_updates_are_weighted_have_new_noise_and_set_the_priorities(max_grad_norm, toy_game, monkeypatch):
     updates, priorities, td_loss, prioritize = [], [], rainbow_atari.td_loss, ReplayBuffer.prioritize
@@ -238,10 +257,12 @@ def test_updates_are_weighted_have_new_noise_and_set_the_priorities(max_grad_nor
 
 def test_noise_alone_explores_before_the_first_update(toy_game, monkeypatch):
     actions, add = [], ReplayBuffer.add
-    monkeypatch.setattr(ReplayBuffer, "add", lambda *a: (actions.append(a[1][0]), add(*a))[1])
+    monkeypatch.setattr(ReplayBuffer, "add", lambda *a: (actions.append(a[1][:2]), add(*a))[1])
     train("rainbow", learning_starts=1000, noisy_std=5)
     train("rainbow", "still", learning_starts=1000, noisy_std=0)
-    assert 0.3 < np.mean(actions[:80]) < 0.7 and len(set(actions[80::2])) == 1
+    first, second = np.transpose(actions)
+    assert 0.3 < first[:80].mean() < 0.7 and len(set(first[80::2])) == 1
+    assert 0.3 < np.mean(first[:80] == second[:80]) < 0.7  # the games do not act alike
 
 
 @pytest.mark.parametrize(
