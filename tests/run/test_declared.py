@@ -144,7 +144,7 @@ def test_a_script_says_what_to_show_of_actions_and_atoms(monkeypatch):
     monkeypatch.setattr(_inspector.Slide, "draw", lambda _, moment, *rest: shown.append(moment) or moment.screen)
     edits = [("self.expected(self.logits(obs))", "self.logits(obs)")]
     edits += [("        q_values = q_network(obs)\n", "        q_values = q_network.expected(q_network(obs))\n")]
-    edits += [("return q_network(obs).argmax(1)", "return q_network.expected(q_network(obs)).argmax(1)")]
+    edits += [("explore(q_network, obs).argmax(1)", "q_network.expected(explore(q_network, obs)).argmax(1)")]
     edits += [("def make_policy(", "def show_outputs(network, logits):\n    return network.expected(logits)\n\n\n...")]
     edited("rainbow", *edits).run(total_timesteps=2, max_episode_frames=70, noisy=False, eval_epsilon=0)
     enjoy.enjoy(enjoy.Args(run_dir="run", inspect=True, eval_episodes=1, cuda=False))
