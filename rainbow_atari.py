@@ -257,10 +257,12 @@ class NoisyLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return F.linear(x, self.weight_mu, self.bias_mu)
-        per_output, per_input = self.noise.split_with_sizes(self.weight_mu.shape, -1)
-        if self.noise.dim() == 2:  # the same sum as below, without a matrix of weights for each row
+        if self.noise.dim() == 2:  # the same sum as below, without a matrix of weights for each game
+            by_game = self.noise.view(len(x), *[1] * (x.dim() - 2), -1)  # the games are the first axis of any `x`
+            per_output, per_input = by_game.split_with_sizes(self.weight_mu.shape, -1)
             noise = per_output * F.linear(x * per_input, self.weight_sigma, self.bias_sigma)
             return F.linear(x, self.weight_mu, self.bias_mu) + noise
+        per_output, per_input = self.noise.split_with_sizes(self.weight_mu.shape)
         weight = torch.addcmul(self.weight_mu, self.weight_sigma, per_output.outer(per_input))
         return F.linear(x, weight, torch.addcmul(self.bias_mu, self.bias_sigma, per_output))
 
@@ -344,7 +346,7 @@ def explore(q_network: nn.Module, obs: Tensor) -> Tensor:
         for name, layer in q_network.named_modules()
         if isinstance(layer, NoisyLinear)
     }
-    return torch.func.functional_call(q_network, noise, obs)
+    return torch.func.functional_call(q_network, noise, obs, tie_weights=False)  # True breaks a shared layer
 
 
 class Batch(NamedTuple):

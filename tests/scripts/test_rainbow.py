@@ -151,13 +151,31 @@ def test_the_noise_is_factorised_and_a_batch_shares_it():
     torch.testing.assert_close(noise[2:] - noise[0], layer.noise[3:].outer(layer.noise[:3]))
 
 
-def test_each_game_explores_as_it_would_alone_under_its_own_draw(monkeypatch):
+def share_the_hidden_layer(network):
+    network.value_head[0] = network.advantage_head[0]
+
+
+def group_the_features(*groups):
+    def edit(network):
+        layer = NoisyLinear(576 // np.prod(groups), 51, 0.5)
+        network.value_head = nn.Sequential(nn.Unflatten(1, (*groups, -1)), layer, nn.Flatten(), nn.LazyLinear(51))
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda _: None, share_the_hidden_layer, *(group_the_features(*groups) for groups in ([1], [3], [4], [3, 3]))],
+    ids=["plain", "shared layer", "one group", "as many groups as games", "more groups", "a grid of groups"],
+)
+def test_each_game_explores_as_it_would_alone_under_its_own_draw(edit, monkeypatch):
     (_, network, _), obs, draws, signed_root = networks(), batch_of(3).obs, [], rainbow_atari.signed_root
+    edit(network)
+    layers = [layer for layer in network.modules() if isinstance(layer, NoisyLinear)]
     monkeypatch.setattr(rainbow_atari, "signed_root", lambda x: (draws.append(signed_root(x)), draws[-1])[1])
     before, values = network(obs), rainbow_atari.explore(network, obs)
     assert torch.equal(network(obs), before)  # an update's noise is left as it was
-    assert len({float(row[0]) for draw in draws for row in draw}) == 4 * 3
-    layers = [layer for layer in network.modules() if isinstance(layer, NoisyLinear)]
+    assert len({float(row[0]) for draw in draws for row in draw}) == len(layers) * 3
     for game in range(3):
         for layer, draw in zip(layers, draws, strict=True):
             layer.noise.copy_(draw[game])
