@@ -5,6 +5,7 @@ A row is never replaced, so that no run is repeated for its score.
 
 import argparse
 import csv
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +56,12 @@ def row_of(folder: Path) -> Row:
 
 def record(study: Path, path: Path) -> None:
     rows = {(row["game"], row["seed"]): row for row in read(path)}
-    for summary in sorted(study.glob(f"*/{_layout.SUMMARY}")):
-        row = row_of(summary.parent)
-        rows.setdefault((row["game"], row["seed"]), row)
-    require(rows, f"there is no finished run in {study}")
+    finished = [row_of(summary.parent) for summary in sorted(study.glob(f"*/{_layout.SUMMARY}"))]
+    require(finished, f"there is no finished run in {study}")
+    for row in finished:
+        kept = rows.setdefault((row["game"], row["seed"]), row)
+        outcome = "added" if kept is row else f"not added; the record already has {kept['score']}"
+        print(f"{row['game']}, seed {row['seed']}: {row['score']} {outcome}", file=sys.stderr)
     path.parent.mkdir(exist_ok=True)
     write_csv(path, [rows[key] for key in sorted(rows)])
     path.write_text(path.read_text())  # with plain line ends

@@ -85,7 +85,7 @@ def test_a_game_outside_the_suite_costs_only_its_own_row(monkeypatch, capsys):
     assert "evaluation of 10 or 100 games" in Path("reports/report.md").read_text()
 
 
-def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe():
+def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe(capsys):
     def finish(name, score, **flags):
         path = (
             write_run(name, 0, "rainbow", {"mean_return": score}, code=("rainbow_atari.py", None), **DER | flags)
@@ -96,6 +96,10 @@ def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe():
 
     finish("b", -0.5, env_id="BoxingNoFrameskip-v4")  # a minus sign must survive the file's being written again
     finish("a", 9, env_id="Boxing")
+    said = capsys.readouterr().err.splitlines()
+    assert said[:2] == ["Boxing, seed 1: -0.5 added", "Boxing, seed 1: 9 not added; the record already has -0.5"]
+    with pytest.raises(UsageError, match="no finished run in misspelt"):
+        atari_100k.record(Path("misspelt"), Path("scores.csv"))
     with pytest.raises(UsageError, match="--n-step"):
         finish("c", 1, n_step=3)
     assert Path("scores.csv").read_bytes() == b"recipe,game,seed,score,minutes,commit\nder,Boxing,1,-0.5,0.2,0123456\n"
