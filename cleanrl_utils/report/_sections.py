@@ -18,7 +18,7 @@ from cleanrl_utils.report.tables import Row
 from cleanrl_utils.scores import stats
 from cleanrl_utils.system import files, markdown
 
-_INTERVAL = "the 95% stratified bootstrap interval over seeds"
+_INTERVAL = "the 95% stratified bootstrap interval over seeds, if every game has two or more"
 SCORES = {"training": "training return", "evaluation": "evaluation return", "held_out": "held-out return"}
 _SPREAD = "The mean over n seeds ± their standard deviation."
 _THRESHOLDS = 101
