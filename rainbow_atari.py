@@ -258,8 +258,8 @@ class NoisyLinear(nn.Module):
         if not self.training:
             return F.linear(x, self.weight_mu, self.bias_mu)
         if self.noise.dim() == 2:  # the same sum as below, without a matrix of weights for each game
-            by_game = self.noise.view(len(x), *[1] * (x.dim() - 2), -1)  # the games are the first axis of any `x`
-            per_output, per_input = by_game.split_with_sizes(self.weight_mu.shape, -1)
+            by_game = [len(x)] + [1] * (x.dim() - 2) + [-1]  # the games are the first axis of any `x`
+            per_output, per_input = self.noise.view(by_game).split_with_sizes(self.weight_mu.shape, -1)
             noise = per_output * F.linear(x * per_input, self.weight_sigma, self.bias_sigma)
             return F.linear(x, self.weight_mu, self.bias_mu) + noise
         per_output, per_input = self.noise.split_with_sizes(self.weight_mu.shape)
