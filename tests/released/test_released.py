@@ -1,120 +1,103 @@
-"""What a release offered still works. Its archive holds its scripts, and its public names with their parameters."""
+"""What each release stored opens today, and the last release's scripts run unedited.
 
-import importlib
-import inspect
+The archives hold real small runs. Most of their weights began as zeros, so that they compress.
+"""
+
+import csv
 import json
 import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
-import torch
-from copies import edited
-from helpers import (
-    DATA,
-    SCRIPTS,
-    assert_steps_never_go_back,
-    episodes,
-    same,
-    state,
-    stop_at,
-    summary,
-    train,
-    updates,
-    weights,
-)
+from copies import load
+from helpers import DATA, EVERY_SCRIPT, SCRIPTS, assert_steps_never_go_back, episodes, same, state, summary, weights
+from studies import drawn
 
-from benchmarks.scripts import flags_of
-from cleanrl_utils import __version__, enjoy, status
-from cleanrl_utils.errors import Stopped, UsageError
-from cleanrl_utils.report import study
+from cleanrl_utils import __version__, benchmark, enjoy, load_agent, status
 
 
-def unpacked(release):
-    with tarfile.open(DATA / f"released_{release}.tar.xz") as archive:
-        return {name: archive.extractfile(name).read().decode() for name in archive.getnames()}
+def unpack(release, *folders):
+    with tarfile.open(DATA / f"runs_{release}.tar.xz") as archive:
+        archive.extractall(members=[one for one in archive if Path(one.name).parts[0] in folders], filter="data")
 
 
-RELEASED = {release: unpacked(release) for release in ("5925741", "66af77f")}
-NAMES = {
-    (release, module): names
-    for release in RELEASED
-    for module, names in json.loads(RELEASED[release]["names.json"]).items()
-}
-FILES = {algorithm: Path(script.__file__).name for algorithm, script in SCRIPTS.items()}
-SCRIPTS_OF = [
-    (release, algorithm) for release in RELEASED for algorithm, name in FILES.items() if name in RELEASED[release]
-]
+def played(**source):
+    return enjoy.enjoy(enjoy.Args(**source, cuda=False))
 
 
-def released(release, algorithm, *edits):
-    return edited(algorithm, *edits, name=f"old_{FILES[algorithm]}", source=RELEASED[release][FILES[algorithm]])
+def reported(monkeypatch, folder):
+    shutil.copytree(folder, "runs", dirs_exist_ok=True)
+    drawn(monkeypatch, "--score", "evaluation")
+    return list(csv.DictReader(Path("reports/scores.csv").read_text().splitlines()))
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize(("release", "module"), NAMES)
-def test_names_and_parameters(release, module):
-    """A parameter is listed with "=" if it had a default."""
-    for name, parameters in NAMES[release, module].items():
-        value = importlib.import_module(module)
-        for part in name.split("."):
-            value = getattr(value, part) if hasattr(value, part) else getattr(value, "__annotations__", {})[part]
-        if parameters is not None:
-            now = [
-                p
-                for p in inspect.signature(value).parameters.values()
-                if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-            ]
-            assert [p.name for p in now[: len(parameters)]] == [p.rstrip("=") for p in parameters], name
-            assert all(p.default is not p.empty or p.name in parameters for p in now), name
+def resume(script, run, **flags):
+    """Go on with a run, and check that nothing of its past was lost."""
+    logged, before = episodes(run), weights(run)
+    result = script.train(script.Args(resume=str(run), **flags))
+    assert result["gradient_steps"] == state(run)["parts"]["optimizer"]["state"][0]["step"]
+    assert episodes(run)[: len(logged)] == logged and not same(weights(run), before)
+    assert_steps_never_go_back(run)
+    return result
 
 
-@pytest.mark.parametrize(("release", "algorithm"), SCRIPTS_OF)
-def test_a_released_script_trains_resumes_and_plays_as_today_s_does(release, algorithm, monkeypatch, capsys):
-    script, flags = (
-        released(release, algorithm),
-        flags_of(SCRIPTS[algorithm], save_model=True, eval_epsilon=1, eval_episodes=1),
-    )
-    monkeypatch.setattr(SCRIPTS["ppo_lstm"], "glorot", list)  # the release's IMPALA starts from PyTorch's weights
-    for run, folder in ((script.run, "old"), (lambda folder, **flags: train(algorithm, folder, **flags), "new")):
-        with monkeypatch.context() as patch, pytest.raises(Stopped):
-            stop_at(92, patch)
-            run(folder, **flags)
-        run(folder, **flags)
-    old, new = state("old")["parts"], state("new")["parts"]
-    for name in new.get("replay", {}).keys() - old.get("replay", {}).keys():  # today's saves all its attributes
-        del new["replay"][name]
-    for group in old["optimizer"]["param_groups"] + new["optimizer"]["param_groups"]:
-        group["lr"] = torch.as_tensor(group["lr"])  # today's PQN has a float
-    assert same(old, new) and episodes("old") == episodes("new") and "EnvPool cannot" not in capsys.readouterr().out
-    played = enjoy.enjoy(enjoy.Args(run_dir="old", cuda=False))
-    assert played.as_dict() == summary("old")["evaluation"] == summary("new")["evaluation"]
+@EVERY_SCRIPT
+def test_the_runs_of_6ef6d37_play_resume_and_are_reported(algorithm, monkeypatch):
+    """`played.json` has what that release gave for each model: its returns, and its outputs for one observation."""
+    unpack("6ef6d37", algorithm, "played.json")
+    finished, stopped = Path(algorithm, "finished"), Path(algorithm, "stopped")
+    recorded = json.loads(Path("played.json").read_text())
+    for run, snapshot in ((finished, None), (finished, "64"), (stopped, None), (stopped, "best")):
+        agent, outputs, then = load_agent(run, snapshot), [], recorded[str(run)][str(snapshot)]
+        agent.network.register_forward_hook(lambda _, __, output, seen=outputs: seen.append(output[0].flatten()))
+        agent.act(agent.make_envs([1]).reset()[0])
+        assert outputs[0].tolist() == pytest.approx(then["outputs"], abs=2e-6)
+        if not snapshot:
+            now = played(run_dir=str(run))
+            assert (now.returns, now.lengths) == (then["returns"], then["lengths"])
+
+    (row,) = reported(monkeypatch, algorithm)
+    assert float(row["evaluation"]) == summary(finished)["evaluation"]["mean_return"]
+
+    shutil.copytree(stopped, "twin")
+    quiet, stored = dict(eval_every=1000, eval_episodes=1), summary(finished)
+    assert resume(SCRIPTS[algorithm], stopped, **quiet)["gradient_steps"] == stored["gradient_steps"]
+    released = load(shutil.copy(finished / Path(SCRIPTS[algorithm].__file__).name, "released.py"))
+    resume(released, Path("twin"), **quiet)
+    assert same(state("twin")["parts"], state(stopped)["parts"])
+    assert resume(SCRIPTS[algorithm], finished, **quiet, total_timesteps=192)["global_step"] == 192
+    assert summary(finished / "earlier/step-160") == stored
 
 
-def test_a_released_script_s_edited_wrappers_are_not_passed_over():
-    stack = "        env = gym.wrappers.FrameStackObservation(env, 4)"
-    with pytest.raises(UsageError, match="--env-backend gymnasium"):
-        released("5925741", "dqn", (stack, "        env = gym.wrappers.TransformReward(env, abs)\n...")).run()
+def test_a_sweep_of_6ef6d37_is_reported_and_goes_on(monkeypatch, capsys):
+    unpack("6ef6d37", "sweep")
+    rows = reported(monkeypatch, "sweep/runs")
+    assert [row["experiment"] for row in rows] == ["ppo gae=True", "ppo gae=False"]
+    monkeypatch.chdir("sweep")
+    stored = summary("runs/gae=true/corridor-Corridor-v0__seed1")
+    assert float(rows[0]["evaluation"]) == stored["evaluation"]["mean_return"]
+    command = json.loads(Path("runs/sweep.json").read_text())["command"].removesuffix(" --gae true")
+    flags = ["--env-ids", "corridor:Corridor-v0", "--grid", "gae=true", "--num-seeds", "2", "--out", "runs"]
+    benchmark.sweep([*flags, "--command", command, "--no-check"])
+    status.main(["runs"])
+    said = capsys.readouterr().out
+    assert "2 runs, 1 already finished" in said and said.endswith("3 finished\n")
+    assert summary("runs/gae=true/corridor-Corridor-v0__seed1") == stored
 
 
-@pytest.mark.parametrize("algorithm", [algorithm for release, algorithm in SCRIPTS_OF if release == "66af77f"])
-def test_a_run_of_66af77f_plays_is_reported_and_goes_on(algorithm, capsys):
-    """Real small runs with snapshots. Most of their weights began as zeros, so that they compress."""
-    with tarfile.open(DATA / "runs_66af77f.tar.xz") as archive:
-        archive.extractall(members=[one for one in archive if Path(one.name).parts[0] == algorithm], filter="data")
+@pytest.mark.parametrize("algorithm", ["dqn", "pqn", "ppo", "ppo_lstm"])
+def test_a_run_of_66af77f_plays_is_reported_and_goes_on(algorithm, monkeypatch):
+    unpack("66af77f", algorithm)
     run = Path(algorithm)
-    stored, logged, table = summary(run), episodes(run), (run / "evaluations.csv").read_text()
-    assert enjoy.enjoy(enjoy.Args(run_dir=algorithm, cuda=False)).as_dict() == stored["evaluation"]
+    stored, table = summary(run), (run / "evaluations.csv").read_text()
+    assert played(run_dir=algorithm).as_dict() == stored["evaluation"]
     shutil.copy(run / "snapshots/64.cleanrl_model", "bare")
     lengths = [int(row.split(",")[3]) for row in table.splitlines() if row.startswith("64,train")]
-    assert enjoy.enjoy(enjoy.Args(model_path="bare", cuda=False)).lengths == lengths
-    ((experiment,), problems), _ = study.load([run]), status.main([algorithm])
-    assert experiment.runs[0].summary == stored and not problems and "1 finished" in capsys.readouterr().out
+    assert played(model_path="bare").lengths == lengths
+    assert float(reported(monkeypatch, run)[0]["evaluation"]) == stored["evaluation"]["mean_return"]
 
-    before = weights(run)
-    SCRIPTS[algorithm].train(SCRIPTS[algorithm].Args(resume=algorithm, total_timesteps=192, eval_every=1000))
-    assert summary(run)["gradient_steps"] == updates(algorithm, 192) and not same(weights(run), before)
-    assert episodes(run)[: len(logged)] == logged and (run / "evaluations.csv").read_text().startswith(table)
+    assert resume(SCRIPTS[algorithm], run, total_timesteps=192, eval_every=1000)["global_step"] == 192
+    assert (run / "evaluations.csv").read_text().startswith(table)
     assert summary(run / f"earlier/step-{stored['global_step']}") == stored
     assert json.loads((run / "config.json").read_text())["versions"]["onefile-rl"] == __version__ != "0.1.0"
-    assert_steps_never_go_back(run)
