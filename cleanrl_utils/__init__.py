@@ -6,9 +6,7 @@ docs/architecture.md has the map.
 import importlib
 from typing import Any
 
-from cleanrl_utils import _released
-
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # The project's scripts, by the name that each gives to `Run`. The build, `enjoy`, tests and benchmarks all read this.
 SCRIPTS = {
@@ -20,8 +18,6 @@ SCRIPTS = {
     "ppo_atari": "ppo_atari",
     "ppo_gym": "ppo",
 }
-
-_released.install()
 
 
 def __getattr__(name: str) -> Any:

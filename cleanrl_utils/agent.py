@@ -10,12 +10,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from cleanrl_utils import SCRIPTS, _released, checks, config, contract, seeding
-from cleanrl_utils._released import adapters
+from cleanrl_utils import SCRIPTS, checks, config, contract, seeding
 from cleanrl_utils.envs import _seeded, _suites, atari
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.evals import _act, _finite_outputs, _loop
-from cleanrl_utils.storage import _layout, _sources, models, trust
+from cleanrl_utils.storage import _earlier, _layout, _sources, models, trust
 from cleanrl_utils.system import _console, files
 
 _Found = tuple[models.Model, Path | None]  # with all that is known of its flags; and its run's copy of the script
@@ -46,7 +45,7 @@ class Agent:
 
     def __init__(self, model: models.Model, copy: Path | None, script: Any, device: Any, flags: dict[str, Any]) -> None:
         self._code = _sources.Imported(*_script_for(script, model, copy, flags.get("env_id")))
-        self._script = contract._script(adapters.adapted(vars(self._code.module), model.flags))
+        self._script = contract._script(vars(self._code.module))
         self.args = _settings(self._script, model, str(model.algorithm), flags)
         with closing(self._make_envs([0])) as envs, self._code, torch.random.fork_rng(devices=[]):
             torch.manual_seed(model.flags.get("seed", 0))  # for anything that the network draws once and does not save
@@ -179,9 +178,12 @@ def _script_for(
     player = model.label.get("player")
     if copy and copy.is_file():
         sources = _sources.collect(copy, trained_on)
-        if all(map(trust.is_known, _sources.signed(sources))):
+        source = sources[copy.name]
+        has_contract = _sources.player(source, ("make_network",)) is not None
+        player = _sources.player(source) if has_contract else _sources.player(source, _earlier.FIRST_NAMES)
+        is_outdated = not has_contract or (player in _earlier.PLAYERS and model.algorithm in SCRIPTS)
+        if not is_outdated and all(map(trust.is_known, _sources.signed(sources))):
             return copy, sources
-        player = _sources.player(sources[copy.name])
     require(
         model.algorithm in SCRIPTS,
         f"{model.path} is not from an installed script; read the one that trained it, and pass that as --script",
@@ -191,16 +193,13 @@ def _script_for(
         f"{model.path} plays {trained_on}, which imports a module; if you trust that, give it as --env-id",
     )
     installed = models._installed(str(model.algorithm))
-    if player != _sources.player(installed.read_bytes()):
-        require(
-            player in (None, *_released.PLAYERS),
-            f"{model.path} was trained with another network, policy or games than the installed {installed.name} has; "
-            "read the script that trained it, and pass that as --script",
-        )
-        print(
-            f"Playing with the installed {installed.name}. If its network or games differ from those of the script that"
-        )
-        print("trained the model, read that script and pass it as --script.")
+    require(
+        player in (None, _sources.player(installed.read_bytes()), *_earlier.PLAYERS),
+        f"{model.path} was trained with another network, policy or games than the installed {installed.name} has; "
+        "read the script that trained it, and pass that as --script",
+    )
+    if player is None:
+        print(f"This model does not say which code trained it, so {installed.name} plays it; --script names another.")
     return installed, {installed.name: installed.read_bytes()}
 
 
@@ -214,7 +213,7 @@ def _settings(script: Any, model: models.Model, algorithm: str, given: dict[str,
         given = {"num_levels": 0} | given
     if given.get("num_levels") == 0:
         given = {"start_level": 0} | given
-    settings = script.Args(**config._typed_flags(script.Args, _released.FORMER_FLAGS | model.flags | given))
+    settings = script.Args(**config._typed_flags(script.Args, _earlier.FLAGS | model.flags | given))
     contract._require_flags(settings, "env_id", "seed", "eval_episodes")
     checks.between(settings, 0, 2**32 - 1, "seed")
     checks.between(settings, 1, 1_000_000, "eval_episodes")

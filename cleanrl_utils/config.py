@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cleanrl_utils import _released, contract
+from cleanrl_utils import contract
 from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.storage import _earlier, _layout
 
 T = TypeVar("T")
 
@@ -150,7 +150,7 @@ def with_saved_flags(args: T, keep: set[str] | None = None) -> T:
 
 def _saved_flags(config: dict[str, Any]) -> dict[str, Any]:
     """An earlier release's wrappers gave another picture than today's. EnvPool has always given today's."""
-    return (_released.FORMER_FLAGS if config["args"].get("env_backend") == "gymnasium" else {}) | config["args"]
+    return (_earlier.FLAGS if config["args"].get("env_backend") == "gymnasium" else {}) | config["args"]
 
 
 def require_same_experiment(folder: Path, config: dict[str, Any], args: Any, algorithm: str) -> None:

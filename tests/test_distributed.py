@@ -46,7 +46,7 @@ def spy_on_finish(run):
     agent = run._parts.now()["agent"]
     saved["weights"] = {name: value.clone() for name, value in agent.state_dict().items()}
     saved["scaler"] = {name: float(value) for name, value in run._parts.now()["reward_scaler"].state_dict().items()}
-    saved["seeds"], saved["draw"] = run.env_seeds(), torch.rand(1).item()
+    saved["seeds"], saved["draw"] = run._env_seeds(), torch.rand(1).item()
     finish(run)
     updates[1](ppo.Batch(*(tensor.chunk(2)[rank] for tensor in torch.load("batch.pt"))))
     saved["gradient"] = torch.cat([parameter.grad.flatten() for parameter in agent.parameters()])

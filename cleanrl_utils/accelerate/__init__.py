@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cleanrl_utils import contract, distributed
 from cleanrl_utils.accelerate import _cuda, _transfer
@@ -16,7 +16,6 @@ from cleanrl_utils.errors import require
 from cleanrl_utils.system import machine
 
 F = TypeVar("F", bound=Callable[..., Any])
-Stats = dict[str, Tensor]
 PIECE_SIZE = 32  # samples: few enough to stay in a CPU's cache, and enough to repay oneDNN's set-up for each call
 GPU_HEADROOM = 2e9  # bytes left free for networks, activations and cuDNN
 
@@ -58,7 +57,6 @@ class Accelerator:
         # Beside a GPU the cores belong to the games, and torch's idle threads would spin on them.
         torch.set_num_threads(1 if cuda else min(torch.get_num_threads(), machine.cores()))
         self.threads = torch.get_num_threads()
-        self._in_pieces_once = functools.lru_cache(8)(self.in_pieces)
 
     def _note_modes(self, deterministic: bool) -> None:
         unused = {"--cuda-graphs": not self.graphs and distributed.size() == 1, "--compile": not self.compiles}
@@ -144,28 +142,6 @@ class Accelerator:
             return function(*self.tensors(inputs), **options)
 
         return on_device
-
-    # The scripts of release 5925741 call these two.
-
-    def storage_device(self, size: float, beside: float = 0) -> torch.device:
-        """Where to keep `size` bytes of frames: on the GPU if they fit `beside` more bytes, else in host memory."""
-        if self.device.type == "cuda" and size + beside + GPU_HEADROOM > torch.cuda.mem_get_info(self.device)[0]:
-            self.notes.append(f"{size / 1e9:.1f} GB of frames do not fit on the GPU, so they stay in host memory.")
-            return _transfer.HOST
-        return self.device
-
-    def backward(self, loss_function: Callable[..., Any], model: nn.Module, batch: Sequence[Tensor]) -> Stats:
-        """Set the gradients of `model`, and of all else in the loss, to those of `loss_function(*batch)["loss"]`."""
-        from cleanrl_utils.accelerate._pieces import nodes_of
-
-        mixes_samples = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-        stats = (loss_function if mixes_samples else self._in_pieces_once(loss_function))(*batch)
-        model.zero_grad()
-        for node in nodes_of([stats["loss"]]):
-            if hasattr(node, "variable"):
-                node.variable.grad = None
-        stats["loss"].backward()
-        return {name: value.detach() for name, value in stats.items()}
 
 
 def _in_bf16(function: F, device_type: str) -> F:

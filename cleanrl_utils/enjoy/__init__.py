@@ -16,7 +16,7 @@ from cleanrl_utils.envs import _require_pictures, _suites, atari
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, _loop
 from cleanrl_utils.scores import stats
-from cleanrl_utils.storage import _sources, models
+from cleanrl_utils.storage import models
 from cleanrl_utils.system import _console, files
 
 LEVEL_FLAGS = ("distribution_mode", "num_levels", "start_level")
@@ -130,16 +130,6 @@ def find_model(args: Args) -> tuple[models.Model, Path | None]:
         exp_name, seed = args.exp_name or "dqn_atari", 1 if args.seed is None else args.seed  # CleanRL's defaults
         repo_ids = huggingface._repo_ids(entity, str(args.env_id), exp_name, seed)
     return agent._on_hub(repo_ids, args.exp_name), None
-
-
-def find_script(args: Args, model: models.Model, copy: Path | None) -> Any:
-    """The script that plays `model`, as a module."""
-    return _sources.Imported(*agent._script_for(args.script, model, copy, args.env_id)).module
-
-
-def settings_for(args: Args, script: Any, model: models.Model, algorithm: str) -> Any:
-    """The script's `Args` for playing `model`."""
-    return agent._settings(script, model, algorithm, _given(args))
 
 
 def _given(args: Args) -> dict[str, Any]:

@@ -23,8 +23,7 @@ MAX_FRAMES = 108_000
 MAX_STEPS = (MAX_FRAMES - NOOP_MAX) // FRAME_SKIP  # whole steps, so that a cut game has a true last frame
 ENV_BYTES = 5_000_000  # memory per emulator, roughly
 _LARGEST_PENALTY = -50_000  # no game takes so much at once
-# Digests of the versions of `make_env`'s thunk that the tests hold against `AtariPool`, step by step.
-_IMITATED = {"0c18942b", "2e7ce908", "fa45d386"}  # 5925741's, 66af77f's and today's
+_IMITATED = "fa45d386"  # the digest of `make_env`'s thunk, which the tests hold against `AtariPool` step by step
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
@@ -146,7 +145,7 @@ def _is_imitated(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol =
     except (OSError, TypeError):
         return False
     is_same_game = (given.get("env_id"), given.get("protocol", STANDARD)) == (env_id, protocol)
-    return is_same_game and _sources.digest(source.encode()) in _IMITATED
+    return is_same_game and _sources.digest(source.encode()) == _IMITATED
 
 
 class ReportGames(gym.Wrapper):

@@ -24,13 +24,11 @@ Show = Callable[[Any], None]
 Watch = Callable[[Any, np.ndarray, np.ndarray, float], None]  # the games, observations, actions and the last raw reward
 
 
-def evaluate(
-    script: Any, args: Any, network: nn.Module, video_name: str | None = None, suite: _suites.Suite | None = None
-) -> Evaluation:
+def evaluate(script: Any, args: Any, network: nn.Module, video_name: str | None = None) -> Evaluation:
     """Play the training levels and, if they are limited, levels outside them."""
-    evaluation = play(script, args, network, video_name, suite=suite)
+    evaluation = play(script, args, network, video_name)
     if unseen := on_held_out_levels(args):
-        evaluation.held_out = play(script, unseen, network, suite=suite)
+        evaluation.held_out = play(script, unseen, network)
     return evaluation
 
 

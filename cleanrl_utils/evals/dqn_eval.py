@@ -8,18 +8,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from cleanrl_utils._released import adapters
-from cleanrl_utils.envs import _suites
-from cleanrl_utils.envs.atari import MAX_STEPS, Protocol
+from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.envs.atari import Protocol
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import Evaluation, _loop
+from cleanrl_utils.evals import _loop
 from cleanrl_utils.storage import models
 
 MakeEnv = Callable[[str, int, int, bool, str], Callable[[], gym.Env]]
-GAMES_AT_ONCE = 16
 CPU = torch.device("cpu")
 
 
@@ -36,40 +35,38 @@ def evaluate(
     seed: int = 1,
 ) -> list[float]:
     """The scores of `eval_episodes` whole games. The first is recorded in `videos/{run_name}/`."""
+    require(0 <= epsilon <= 1, f"epsilon must be from 0 to 1, not {epsilon}")
     model = models.read(model_path)
+    models.require_made_for(model, "pqn" if model.algorithm == "pqn" else "dqn", env_id)
     protocol = Protocol.of(model.flags)
     if "protocol" in inspect.signature(make_env).parameters and protocol != Protocol():
         make_env = functools.partial(make_env, protocol=protocol)  # type: ignore[call-arg]
     else:
         is_standard = protocol.rules == Protocol().rules
         require(is_standard, f"{model.path} was trained under other rules, so make_env must take a `protocol`")
-    network = load(model, make_env, env_id, Model).to(device)
-    video_name, more_steps = run_name if capture_video else None, max(0, protocol.max_steps - Protocol().max_steps)
-    evaluation = play(network, make_env, env_id, eval_episodes, seed, epsilon, video_name, more_steps=more_steps)
+    with make_env(env_id, 0, 0, False, "")() as env:
+        spaces = SimpleNamespace(single_observation_space=env.observation_space, single_action_space=env.action_space)
+    network = models.build(Model, spaces, model).to(device)
+
+    def make_envs(args: Any, seeds: list[int]) -> gym.vector.VectorEnv:
+        return atari.vectorize([make_env(env_id, seed, 0, False, "") for seed in seeds], env_id, seeds, "gymnasium")
+
+    script = SimpleNamespace(make_envs=make_envs, make_policy=_epsilon_greedy)
+    args = SimpleNamespace(env_id=env_id, eval_episodes=eval_episodes, seed=seed, eval_epsilon=epsilon)
+    suite = _suites.ATARI._replace(max_steps=protocol.max_steps)
+    evaluation = _loop.play(script, args, network, run_name if capture_video else None, suite=suite)
     print(evaluation)
     return evaluation.returns
 
 
-def load(model: models.Model, make_env: MakeEnv, env_id: str, network_class: Callable[..., nn.Module]) -> nn.Module:
-    models.require_made_for(model, "pqn" if model.algorithm == "pqn" else "dqn", env_id)
-    with make_env(env_id, 0, 0, False, "")() as env:
-        spaces = SimpleNamespace(single_observation_space=env.observation_space, single_action_space=env.action_space)
-    return adapters.build(network_class, spaces, model)
+def _epsilon_greedy(args: Any, network: nn.Module, seeds: list[int]) -> Callable[..., list[int]]:
+    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]
 
+    def policy(obs: Tensor, games: np.ndarray, _: np.ndarray) -> list[int]:
+        values = network(obs)
+        chosen = zip((rngs[game] for game in games), values.argmax(1).tolist(), strict=True)
+        return [
+            int(rng.integers(values.shape[1])) if rng.random() < args.eval_epsilon else best for rng, best in chosen
+        ]
 
-def play(
-    network: nn.Module,
-    make_env: MakeEnv,
-    env_id: str,
-    episodes: int,
-    seed: int,
-    epsilon: float,
-    video_name: str | None = None,
-    show: Callable[[Any], None] | None = None,
-    more_steps: int = 0,
-) -> Evaluation:
-    """Play epsilon-greedily. With `show`, games are played one by one and it is given every screen."""
-    require(0 <= epsilon <= 1, f"--eval-epsilon must be from 0 to 1, not {epsilon}")
-    args = SimpleNamespace(env_id=env_id, eval_episodes=episodes, seed=seed, eval_epsilon=epsilon)
-    suite = _suites.ATARI._replace(games_at_once=GAMES_AT_ONCE, max_steps=MAX_STEPS + more_steps)
-    return _loop.play(adapters.for_atari(make_env), args, network, video_name, show, suite)
+    return policy

@@ -6,19 +6,17 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
-from torch import nn
+from torch import Tensor, nn
 
-from cleanrl_utils._released import adapters
 from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import Evaluation, _loop
+from cleanrl_utils.evals import _loop
 from cleanrl_utils.storage import models
 
 MakeEnvs = Callable[..., VectorEnv]  # a script's `make_envs(args, seeds)`
-GAMES_AT_ONCE = 128
-MAX_STEPS = 10_000  # Procgen's longest time limit is 6,000
 ALL_LEVELS = {"distribution_mode": "easy", "num_levels": 0, "start_level": 0}
 CPU = torch.device("cpu")
 
@@ -44,37 +42,20 @@ def evaluate(
     model = models.read(model_path)
     chosen = {"env_id": env_id, "seed": seed, "eval_episodes": eval_episodes, **levels}
     args = SimpleNamespace(**ALL_LEVELS | model.flags | chosen)
-    agent = load(model, make_env, args, Model).to(device)
-    evaluation = play(agent, make_env, args, run_name if capture_video else None)
+    models.require_made_for(model, "ppo", env_id)
+    with closing(make_env(args, [0])) as envs:
+        agent = models.build(Model, envs, model).to(device)
+    script = SimpleNamespace(make_envs=make_env, make_policy=_sampling)
+    evaluation = _loop.play(script, args, agent, run_name if capture_video else None, suite=_suites.PROCGEN)
     print(evaluation)
     return evaluation.returns
 
 
-def load(model: models.Model, make_envs: MakeEnvs, args: Any, network_class: Callable[..., nn.Module]) -> nn.Module:
-    models.require_made_for(model, "ppo", args.env_id)
-    with closing(make_envs(args, [0])) as envs:
-        return adapters.build(network_class, envs, model)
+def _sampling(args: Any, agent: nn.Module, seeds: list[int]) -> Callable[..., np.ndarray]:
+    rngs = [np.random.default_rng(seed) for seed in seeds]
 
+    def policy(obs: Tensor, games: np.ndarray, _: np.ndarray) -> np.ndarray:
+        logits = agent(obs)[0].cpu().numpy()
+        return (logits + [rngs[game].gumbel(size=logits.shape[1]) for game in games]).argmax(1)
 
-def play_seen_and_held_out(agent: nn.Module, make_envs: MakeEnvs, args: Any, video_name: str | None) -> Evaluation:
-    """Play the training levels and, if they are limited, levels outside them."""
-    return _loop.evaluate(_script(make_envs), args, agent, video_name, _suite())
-
-
-def play(
-    agent: nn.Module,
-    make_envs: MakeEnvs,
-    args: Any,
-    video_name: str | None = None,
-    show: Callable[[Any], None] | None = None,
-) -> Evaluation:
-    """Play `args.eval_episodes` episodes. With `show`, they are played one by one and it is given every screen."""
-    return _loop.play(_script(make_envs), args, agent, video_name, show, _suite())
-
-
-def _script(make_envs: MakeEnvs) -> SimpleNamespace:
-    return SimpleNamespace(make_envs=make_envs, make_policy=adapters.sampling)
-
-
-def _suite() -> _suites.Suite:
-    return _suites.PROCGEN._replace(games_at_once=GAMES_AT_ONCE, max_steps=MAX_STEPS)
+    return policy

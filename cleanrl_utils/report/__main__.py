@@ -118,11 +118,10 @@ def write_results(
     score: str,
     window: str,
     out: Path,
-    options: argparse.Namespace | None = None,
-    matches: Sequence[_baselines.Match] = (),
+    options: argparse.Namespace,
+    matches: Sequence[_baselines.Match],
 ) -> list[str]:
     """Write the CSV files, the LaTeX and the figures, and return the Markdown that presents them."""
-    options = options or _parse([".", "--score", score.replace("_", "-")])
     parts = _sections.Sections(experiments, rows, out, options, matches, _incomparable(experiments, rows, score))
     steps: list[Callable[[], None]] = [parts.experiments, parts.aggregates, parts.normalized_curves, parts.profiles]
     steps += [parts.improvement, functools.partial(parts.final_scores, window), parts.baselines, parts.curves]

@@ -11,7 +11,6 @@ import numpy as np
 from cleanrl_utils.report import _runs
 from cleanrl_utils.report._runs import Experiment
 from cleanrl_utils.scores import stats
-from cleanrl_utils.system import markdown
 
 Row = dict[str, Any]
 _Table = tuple[list[str], list[list[str]]]  # the header and the body
@@ -101,16 +100,6 @@ def _aggregate_cells(aggregates: list[Row]) -> _Table:
         cells = body.setdefault(row["experiment"], [row["experiment"], str(row["games"]), str(row["runs"])])
         cells.append(_bracketed(row))
     return ["Experiment", "Games", "Runs", *AGGREGATES], list(body.values())
-
-
-def score_table(rows: list[Row], names: list[str], column: str) -> str | None:
-    """Games down, experiments across: the mean over seeds, their sample standard deviation and their number."""
-    header, body = _score_cells(rows, names, column)
-    return markdown.table(header, body) if body else None
-
-
-def aggregate_table(aggregates: list[Row]) -> str:
-    return markdown.table(*_aggregate_cells(aggregates))
 
 
 def write_csv(path: Path, rows: list[Row]) -> None:

@@ -7,7 +7,7 @@ import errno
 import math
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,15 +22,12 @@ from cleanrl_utils import config, contract, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.envs import _seeded
 from cleanrl_utils.errors import Diverged, RunError, Stopped, UsageError, require
-from cleanrl_utils.evals import Evaluation
 from cleanrl_utils.run import _audit, tracking
 from cleanrl_utils.run._checkpoints import Checkpoints, Parts, statistics_in
 from cleanrl_utils.run.progress import _Metrics
 from cleanrl_utils.storage import _layout
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import _console, files, machine, signals
-
-Evaluate = Callable[[str | None], Evaluation]  # takes the name to record a video under, or None
 
 
 class _AlreadyFinished(BaseException):
@@ -49,21 +46,18 @@ class Run:
         self,
         args: Any,
         algorithm: str,
-        script: Mapping[str, Any] | str,
+        script: Mapping[str, Any],
         accelerator: Accelerator,
         counters: list[str] | tuple[str, ...] = (),
     ) -> None:
-        self._script: Any = None  # the scripts of release 5925741 give their path
-        if isinstance(script, Mapping):
-            self._script = contract._script(script)
-            _audit.require_fit_flags(args)
+        self._script = contract._script(script)
+        _audit.require_fit_flags(args)
         self.args = replace(args, save_model=args.save_model or args.upload_model)
         self.algorithm, self.accelerator = algorithm, accelerator
         self.is_main = distributed.rank() == 0
         self.count = SimpleNamespace(**dict.fromkeys(["global_step", *counters], 0))
         self.logs: tracking.Logs | None = None
-        path = self._script.__file__ if self._script else str(script)
-        self._folder = RunFolder(self.args, algorithm, Path(path).resolve())
+        self._folder = RunFolder(self.args, algorithm, Path(self._script.__file__).resolve())
         self._cleanup, self._games = ExitStack(), ExitStack()
         self._envs: Any = None
         self._network: nn.Module | None = None
@@ -131,7 +125,7 @@ class Run:
             self._folder._note_state(f"failed: {_console.first_line(error)}")
         try:
             with self._cleanup, self._games:
-                if error is None and self._is_training and self._script:
+                if error is None and self._is_training:
                     self._save(self._checkpoints.export())
                     raise RunError(f"train ended without run.finish(). {self._way_back()}")
                 if error and not isinstance(error, _AlreadyFinished):
@@ -159,11 +153,10 @@ class Run:
 
     def make_envs(self) -> Any:
         """This rank's games, from the script's `make_envs`. Their first `reset` is seeded, anew on a resume."""
-        require(self._script, "pass the script's globals() to Run, in place of its path")
         if self.finished:
             raise _AlreadyFinished
-        seeds = self.env_seeds()
-        self._envs = self._games.enter_context(closing(self._script.make_envs(self.args, seeds, self.video_name)))
+        seeds, video_name = self._env_seeds(), self.name if self.args.capture_video and self.is_main else None
+        self._envs = self._games.enter_context(closing(self._script.make_envs(self.args, seeds, video_name)))
         _audit.require_fit_games(self._envs, len(seeds))
         return _seeded(self._envs, seeds)
 
@@ -171,19 +164,14 @@ class Run:
         """The script's `make_network`, on the device and with any `--load-model`."""
         self._network = network = self._script.make_network(self.args, envs).to(self.accelerator.device)
         self._envs, self._shapes = self._envs or envs, _audit.shapes_of(network)
-        self.load_model(network)
+        self._load_model(network)
         return network
 
-    def env_seeds(self) -> list[int]:
+    def _env_seeds(self) -> list[int]:
         """The seeds of this rank's games."""
         return distributed.share(seeding.derive(self.args.seed, self.args.num_envs, "training", self.count.global_step))
 
-    @property
-    def video_name(self) -> str | None:
-        """The name to record training under, if this process should."""
-        return self.name if self.args.capture_video and self.is_main else None
-
-    def load_model(self, network: nn.Module) -> None:
+    def _load_model(self, network: nn.Module) -> None:
         """Apply `--load-model`, unless a checkpoint is about to replace the weights."""
         if hasattr(self, "_first_model"):
             from cleanrl_utils.run import _results
@@ -200,9 +188,8 @@ class Run:
         if self.finished:
             raise _AlreadyFinished
         caller, state = sys._getframe(1), self._state or {}
-        if self._script:
-            wrappers = statistics_in([self._envs, *caller.f_locals.values()])
-            parts = _audit.network_first(parts, self._network, self._shapes) | wrappers
+        wrappers = statistics_in([self._envs, *caller.f_locals.values()])
+        parts = _audit.network_first(parts, self._network, self._shapes) | wrappers
         self._total_steps, self._parts = total_steps, Parts(parts)
         checkpoints = Checkpoints(self._folder, self._parts, self.count, self.accelerator.device)
         self._look_over(caller)
@@ -220,19 +207,17 @@ class Run:
         """The function that calls `start`, and then the one that holds the loop."""
         self._parts.follow(caller)
         if oversight := next(self._parts.oversights(caller, self._envs), None):
-            require(not self._script, oversight)
-            self.say(f"warning: {oversight}.")
+            raise UsageError(oversight)
 
     def _try_agent(self, checkpoints: Checkpoints) -> None:
         args = self.args
-        if self._script:
-            with _audit.explaining(self._script):
-                trial = _audit.Trial(self._script, args, self._parts.network, self._envs)
-                trial.require_no_memory_in_the_network()
-                trial.require_memory_to_be_passed()
-                with suppress(Diverged):  # a network that cannot take made-up observations is not tried on them later
-                    trial.require_finite()
-                    checkpoints.trial = trial
+        with _audit.explaining(self._script):
+            trial = _audit.Trial(self._script, args, self._parts.network, self._envs)
+            trial.require_no_memory_in_the_network()
+            trial.require_memory_to_be_passed()
+            with suppress(Diverged):  # a network that cannot take made-up observations is not tried on them later
+                trial.require_finite()
+                checkpoints.trial = trial
         if args.save_model or args.eval_every or getattr(args, "save_every", 0) or self._folder.saved:
             from cleanrl_utils.run._results import Results
 
@@ -268,17 +253,14 @@ class Run:
         if self.logs and self._folder._has_moved():
             self.logs.folder = self.path
 
-    def checkpoint(self, keep_copy: bool = False) -> None:
-        """Call it at the top of the loop, from where training can go on. It saves when due, and stops on a signal.
-
-        `keep_copy` insists on the copy that lets `lap` stop, which is otherwise kept for iterations of many laps.
-        """
+    def checkpoint(self) -> None:
+        """Call it at the top of the loop, from where training can go on. It saves when due, and stops on a signal."""
         if not self._has_looped:
             self._has_looped = True
             self._look_over(sys._getframe(1))
         if self._results:
             self._results.snapshot_if_due()
-        self._checkpoints.mark(keep_copy)
+        self._checkpoints.mark()
         self.stop_if_asked()
         self._metrics.lap("other", self.count.global_step)
 
@@ -315,7 +297,7 @@ class Run:
     def log_episodes(self, infos: dict[str, Any]) -> None:
         """Record the episodes that a vector step finished."""
         self._vector_steps += 1
-        if self._vector_steps == 3 and self._script:
+        if self._vector_steps == 3:
             require(self._has_looped, "this run could not be stopped or saved; begin the loop with run.checkpoint()")
             require(self.count.global_step, "run.count.global_step stays at 0; add each vector step's steps to it")
         self._metrics.note_episodes(infos, self.count.global_step)
@@ -334,15 +316,15 @@ class Run:
                 raise Diverged(f"{tag} is {value}")
         self._metrics.log(scalars, self.count.global_step)
 
-    def evaluate_if_due(self, evaluate: Evaluate | None = None) -> None:
+    def evaluate_if_due(self) -> None:
         """Evaluate as `--eval-every` says, except at the last step, which `finish` evaluates."""
         step, every = self.count.global_step, self.is_main and self.args.eval_every
         if every and step // every > self._checkpoints.results["evaluated_step"] // every and step < self._total_steps:
             with suppress(Stopped):  # `checkpoint` stops the run, with every rank, and the evaluation stays due
-                self._results.evaluate(evaluate, None)
+                self._results.evaluate(None)
             self._metrics.lap("evaluation", step)
 
-    def finish(self, evaluate: Evaluate | None = None) -> None:
+    def finish(self) -> None:
         """Save the last checkpoint and the model, evaluate, write `summary.json` and upload."""
         state, self._is_training = self._checkpoints.export(), False
         self._games.close()
@@ -354,7 +336,7 @@ class Run:
             self._results.snapshot_if_due()
         self._checkpoints.save(state)
         try:
-            evaluation = self._results and self._results.conclude(state, evaluate)
+            evaluation = self._results and self._results.conclude(state)
         except Stopped:
             self.say(f"Stopped before the final evaluation. {self._way_back()}")
             raise
@@ -372,11 +354,3 @@ class Run:
             from cleanrl_utils import huggingface
 
             self.say(f"Uploaded: {huggingface.upload_run(self.path)}")
-
-    def closing(self, envs: Any) -> Any:
-        """Have `envs` closed when training ends. The scripts of release 5925741 call this, and not `make_envs`."""
-        from cleanrl_utils._released import adapters
-
-        self._envs = self._games.enter_context(closing(envs))
-        adapters.require_same_games(sys._getframe(1).f_globals, self.args, envs)
-        return envs

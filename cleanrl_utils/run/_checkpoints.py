@@ -170,10 +170,10 @@ class Checkpoints:
         elif state or ranks > 1:  # the ranks began with the same weights, and must now draw apart
             seeding.seed_everything(seeding.derive(self.folder.args.seed, ranks, "rank", step)[distributed.rank()])
 
-    def mark(self, keep_copy: bool) -> None:
+    def mark(self) -> None:
         if self.count.global_step < self._marked_step:
             raise RunError("run.count.global_step went back; start the loop from its value, which a resume restores")
-        self.copy = self.export() if keep_copy or (self._can_copy and self.laps > LONG_ITERATION) else None
+        self.copy = self.export() if self._can_copy and self.laps > LONG_ITERATION else None
         self.laps, self._marked_step = 0, self.count.global_step
         if self._minutes and time.perf_counter() - self._saved_at >= self._minutes * 60:
             self.save(self.copy or self.export(exchange=False))

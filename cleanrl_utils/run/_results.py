@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ _COLUMNS = "global_step,split,return,length"
 
 
 class Results:
-    """All of it happens on rank 0. `script` is None for those of release 5925741, which evaluate by themselves."""
+    """All of it happens on rank 0."""
 
     logs: Logs
 
@@ -43,7 +43,7 @@ class Results:
         }
         if getattr(self.args, "save_every", 0) or self.args.eval_every:
             files.require_writable(self.folder.path / _layout.SNAPSHOTS, "--run-dir")
-        if script and (self.args.save_model or self.args.eval_every):  # try now what would fail after hours
+        if self.args.save_model or self.args.eval_every:  # try now what would fail after hours
             with explaining(script):
                 _loop.try_out(script, self.args, checkpoints.parts.network)
         self._model()
@@ -97,13 +97,10 @@ class Results:
             self._snapshot_step = step
             self._try_writing({_layout.snapshot_name(step): self._model(str(step))})
 
-    def evaluate(self, own_way: Callable[[str | None], Evaluation] | None, video_name: str | None) -> Evaluation:
+    def evaluate(self, video_name: str | None) -> Evaluation:
         step, before = self.count.global_step, self.checkpoints.results
         self.checkpoints.require_sound_network()
-        if own_way:
-            evaluation = own_way(video_name)
-        else:
-            evaluation = _loop.evaluate(self.script, self.args, self.checkpoints.parts.network, video_name)
+        evaluation = _loop.evaluate(self.script, self.args, self.checkpoints.parts.network, video_name)
         if not math.isfinite(evaluation.mean):
             raise Diverged(f"the evaluation's mean return is {evaluation.mean}")
         say(f"Evaluation at step {step:,}: {evaluation}")
@@ -138,9 +135,7 @@ class Results:
             return {"step": step, "score": score, "terms": self._terms, "model": model}
         return best
 
-    def conclude(
-        self, state: dict[str, Any], own_way: Callable[[str | None], Evaluation] | None
-    ) -> dict[str, Any] | None:
+    def conclude(self, state: dict[str, Any]) -> dict[str, Any] | None:
         """Save the final model and evaluate it. `state` is the last checkpoint."""
         folder, evaluation, replay = self.folder, None, None
         if self.args.save_model or folder._models():  # an extended run must not keep an outdated model
@@ -150,7 +145,7 @@ class Results:
             say(f"Model: {folder.path / name}")
         if self.args.save_model or self.args.eval_every:
             video_name = f"{folder.name}-eval" if self.args.capture_video else None
-            evaluation = self.evaluate(own_way, video_name)
+            evaluation = self.evaluate(video_name)
             # So that an extended run keeps this evaluation.
             self.checkpoints.save(state | self.checkpoints.results | {"log_sizes": self.logs.sizes()}, again=True)
             for episode, score in enumerate(evaluation.returns):
@@ -225,8 +220,6 @@ def load_model(network: nn.Module, model: models.Model, folder: RunFolder, scrip
 
 def _flags_that_matter(script: Any, args: Any, model: models.Model, envs: Any) -> str:
     """Those of the model's flags under which its weights compute something else, though every shape may fit."""
-    if not script:
-        return ""
 
     def outputs(**flags: Any) -> Any:
         with torch.random.fork_rng(devices=[]), contextlib.suppress(UsageError):

@@ -100,10 +100,10 @@ def digest(*sources: bytes) -> str:
 
 
 @functools.lru_cache(64)
-def player(script: bytes) -> str | None:
+def player(script: bytes, roots: tuple[str, ...] = ("make_network", "make_envs", "make_policy")) -> str | None:
     """A digest of the code that plays a model: the contract's functions, and all that they name in the script.
 
-    None for a script that predates the contract.
+    None for a script that defines none of those `roots`.
     """
     definitions: dict[str, list[ast.AST]] = defaultdict(list)
     for node in _parsed(script).body:
@@ -116,9 +116,9 @@ def player(script: bytes) -> str | None:
         elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
             for name in _names(*(node.targets if isinstance(node, ast.Assign) else [node.target])):
                 definitions[name].append(node)
-    if "make_network" not in definitions:
+    if definitions.keys().isdisjoint(roots):
         return None
-    reached = {"make_envs", "make_network", "make_policy"}
+    reached = set(roots)
     while more := _names(*(node for name in reached for node in definitions[name])) - reached - {"Args"}:
         reached |= more
     code = "".join(_spelled(node) for name in sorted(reached) for node in definitions[name])

@@ -29,8 +29,7 @@ CHUNK_ITEMS = 4096
 MAX_THREADS = 8  # each holds one chunk in memory
 _DEVICE_OPTIONS = ("fused", "capturable", "foreach")  # an optimiser's, which belong to this process
 
-Span = tuple[int, int]  # the ids that a chunk holds: from, up to
-_Chunk = tuple[int, int, str]  # a span, and a mark that tells one content from another
+_Chunk = tuple[int, int, str]  # its ids, from and up to; and a mark that tells one content from another
 
 
 def export(part: Any) -> Any:

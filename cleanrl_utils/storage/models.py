@@ -1,22 +1,23 @@
 """Model files: a bare state dict of CPU tensors, read without running pickled code; and a run folder's model."""
 
+import inspect
 import json
 import os
 import pickle
 import re
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from cleanrl_utils import SCRIPTS as SCRIPTS
-from cleanrl_utils import _released
+from cleanrl_utils import SCRIPTS
 from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout, _sources, _state, checkpoint
-from cleanrl_utils.storage._layout import SUFFIX as SUFFIX
+from cleanrl_utils.storage import _earlier, _layout, _sources, _state, checkpoint
 from cleanrl_utils.system import files
 
 _EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon")  # a resume may change them, so a snapshot carries its own
@@ -143,7 +144,7 @@ def _installed(algorithm: str) -> Path:
 def _is_stock(player: str | None) -> bool:
     """Whether that digest is of an installed script's playing code, or of a released one's."""
     installed = (_sources.player(_installed(algorithm).read_bytes()) for algorithm in SCRIPTS)
-    return player in _released.PLAYERS or player in installed
+    return player in _earlier.PLAYERS or player in installed
 
 
 def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
@@ -174,6 +175,19 @@ def load_into(network: nn.Module, model: Model) -> None:
         checkpoint.is_finite([weights[name] for name in learned]), f"{model.path} holds weights that are not finite"
     )
     network.load_state_dict(dict(zip(network.state_dict(), map(weights.get, own), strict=True)))
+
+
+def build(network_class: Callable[..., nn.Module], envs: Any, model: Model) -> nn.Module:
+    """`network_class(envs)` with the model's weights, for CleanRL's `evaluate` functions.
+
+    A parameter that is named after a flag gets the value that the model was trained with, and `args` gets them all.
+    """
+    known = model.flags | {"args": SimpleNamespace(**model.flags)}
+    wanted = list(inspect.signature(network_class).parameters)[1:]
+    with torch.random.fork_rng(devices=[]):
+        network = network_class(envs, **{name: known[name] for name in wanted if name in known})
+    load_into(network, model)
+    return network.eval()
 
 
 def _transfer_into(network: nn.Module, model: Model) -> str:

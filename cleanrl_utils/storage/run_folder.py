@@ -293,9 +293,7 @@ def _describe(args: Any, algorithm: str, script: Path, device: str) -> dict[str,
     versions = {"python": platform.python_version(), "onefile-rl": __version__}
     for name in _LIBRARIES:
         versions[name] = next((found.version for found in metadata.distributions(name=name)), "not installed")
-    defaults, commit = {}, ""
-    with contextlib.suppress(TypeError):  # a released script may have flags without defaults
-        defaults = config.plain_flags(type(args)())
+    defaults, commit = config.plain_flags(type(args)()), ""
     with contextlib.suppress(OSError):
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(command, cwd=script.parent, capture_output=True, text=True).stdout.strip()

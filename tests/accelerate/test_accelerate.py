@@ -30,6 +30,13 @@ def loss_of(algorithm, model):
     return lambda *batch: {"loss": dqn_atari.td_loss(model, target, dqn_atari.Batch(*batch), args)[0]}
 
 
+def backward(accelerator, loss, model, batch):
+    stats = accelerator.in_pieces(loss)(*batch)
+    model.zero_grad()
+    stats["loss"].backward()
+    return stats
+
+
 def gradient(model):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
@@ -46,11 +53,11 @@ def test_accumulated_gradients_equal_the_whole_minibatch(threads):
     whole = gradient(agent)
     torch.set_num_threads(threads)
     accelerator = Accelerator(small_args("ppo"))
-    stats = accelerator.backward(loss_of("ppo", agent), agent, batch)
+    stats = backward(accelerator, loss_of("ppo", agent), agent, batch)
     first = gradient(agent)
     assert relative_error(first, whole) < 1e-4
     torch.testing.assert_close(stats, expected)
-    accelerator.backward(loss_of("ppo", agent), agent, batch)
+    backward(accelerator, loss_of("ppo", agent), agent, batch)
     assert torch.equal(gradient(agent), first) and torch.get_num_threads() == accelerator.threads
 
 
@@ -58,16 +65,19 @@ def test_a_loss_that_fails_leaves_torch_its_threads():
     torch.set_num_threads(2)
     accelerator, samples = Accelerator(small_args("ppo")), torch.ones(2 * accelerate.PIECE_SIZE, 2)
     with pytest.raises(ZeroDivisionError):
-        accelerator.backward(lambda x: 1 / 0, torch.nn.Linear(2, 1), [samples])
+        backward(accelerator, lambda x: 1 / 0, torch.nn.Linear(2, 1), [samples])
     assert torch.get_num_threads() == accelerator.threads
 
 
 def test_batch_norm_is_not_split():
     model, sizes = torch.nn.BatchNorm1d(2), []
-    Accelerator(small_args("ppo")).backward(
-        lambda x: (sizes.append(len(x)), {"loss": model(x).mean()})[1], model, [torch.randn(100, 2)]
+    backward(
+        Accelerator(small_args("ppo")),
+        lambda x: (sizes.append(len(x)), {"loss": model(x).mean()})[1],
+        model,
+        [torch.randn(100, 2)],
     )
-    assert sizes == [100]
+    assert sizes[-1] == 100 and model.num_batches_tracked == 1
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
@@ -76,7 +86,7 @@ def test_fused_adam_on_channels_last_equals_plain_adam(algorithm):
     fast, accelerator = network(algorithm), Accelerator(small_args(algorithm))
     plain = copy.deepcopy(fast).to(memory_format=torch.contiguous_format)
     batch = random_batch(algorithm, 40 if algorithm == "ppo" else 4)
-    accelerator.backward(loss_of(algorithm, fast), fast, batch)
+    backward(accelerator, loss_of(algorithm, fast), fast, batch)
     for source, parameter in zip(fast.parameters(), plain.parameters(), strict=True):
         parameter.grad = source.grad.contiguous()
     torch.optim.Adam(fast.parameters(), **accelerator.adam_options).step()
@@ -95,7 +105,7 @@ def test_fast_modes_agree_with_eager(algorithm, options, flags, loss_tolerance, 
     model, batch, results = network(algorithm, **options), random_batch(algorithm, 8), []
     for mode in ({}, flags):
         accelerator = Accelerator(small_args(algorithm, **mode))
-        stats = accelerator.backward(accelerator.forward(loss_of(algorithm, model)), model, batch)
+        stats = backward(accelerator, accelerator.forward(loss_of(algorithm, model)), model, batch)
         assert {value.dtype for value in stats.values()} == {torch.float32}
         results.append((stats["loss"], gradient(model)))
     assert relative_error(results[1][0], results[0][0]) < loss_tolerance

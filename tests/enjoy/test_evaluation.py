@@ -1,10 +1,10 @@
 """Evaluation, and `enjoy` on local runs and files."""
 
-import functools
 import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -18,7 +18,7 @@ import ppo_procgen
 from cleanrl_utils import cli, enjoy, scores
 from cleanrl_utils.envs import _suites, atari
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.evals import dqn_eval, ppo_eval
+from cleanrl_utils.evals import _loop, dqn_eval, ppo_eval
 from cleanrl_utils.storage import _sources, models
 
 
@@ -53,11 +53,10 @@ def test_atari_scores_are_raw_and_of_whole_games(env_id, actions, lives, monkeyp
 
 
 def test_a_game_that_never_ends_is_cut_and_says_so(monkeypatch):
-    make_env = functools.partial(dqn_atari.make_env, protocol=atari.Protocol(max_episode_frames=30 + 4 * 150))
     monkeypatch.setattr(atari, "has_fire", lambda env: False)
     idle = network("dqn")
     idle.network[9].bias.data[0] = 1000  # never fires, so the ball never appears
-    evaluation = dqn_eval.play(idle, make_env, "Breakout", 1, seed=1, epsilon=0)
+    evaluation = _loop.play(dqn_atari, dqn_atari.Args(eval_episodes=1, eval_epsilon=0, max_episode_frames=630), idle)
     assert (evaluation.lengths, evaluation.cut) == ([150], [True]) and "1 cut at the frame cap" in str(evaluation)
 
 
@@ -76,10 +75,14 @@ class FixedLength(gym.Env):
         return np.zeros((64, 64, 3), np.uint8), 1.0, self.steps == self.length, False, {}
 
 
+def with_games(make_envs):
+    return SimpleNamespace(make_envs=make_envs, make_policy=ppo_procgen.make_policy)
+
+
 def test_short_episodes_are_not_favoured_and_endless_ones_are_cut(monkeypatch):
-    monkeypatch.setattr(ppo_eval, "MAX_STEPS", 110)
+    monkeypatch.setattr(_suites, "PROCGEN", _suites.PROCGEN._replace(max_steps=110))
     envs = vector([lambda length=length: FixedLength(length) for length in (1, 100, 3, None)])
-    evaluation = ppo_eval.play(network("ppo"), lambda *args: envs, ppo_procgen.Args(eval_episodes=4))
+    evaluation = _loop.play(with_games(lambda *args: envs), ppo_procgen.Args(eval_episodes=4), network("ppo"))
     assert evaluation.returns == evaluation.lengths == [1, 100, 3, 110]
     assert evaluation.cut == [False, False, False, True]
 
@@ -92,7 +95,7 @@ def test_held_out_evaluation_plays_other_levels():
         return vector([lambda: FixedLength(len(seen))] * len(seeds))
 
     args = ppo_procgen.Args(num_levels=3, start_level=10, eval_episodes=20)
-    evaluation = ppo_eval.play_seen_and_held_out(network("ppo"), make_envs, args, None)
+    evaluation = _loop.evaluate(with_games(make_envs), args, network("ppo"))
     assert seen[0] == {10, 11, 12} and len(seen[1]) == 20 and min(seen[1]) > 12
     assert evaluation.as_dict()["generalization_gap"] == -1
 
@@ -243,7 +246,7 @@ def test_the_window_shows_the_game(monkeypatch):
 
 
 def test_normalised_scores():
-    assert scores.normalize(30.5, "dqn", "ALE/Breakout-v5") == 1 and scores.normalize(-20.7, "dqn", "pong") == 0
-    assert scores.normalize(7.5, "ppo", "CoinRun") == 0.5
-    assert scores.normalize(1, "dqn", "Pooyan") is scores.normalize(1, "ppo", "maze", "memory") is None
-    assert all(scores.normalize(0, "dqn", env_id) is not None for env_id in scores.SUITES["atari-57"])
+    assert scores.normalized(30.5, "ALE/Breakout-v5") == 1 and scores.normalized(-20.7, "pong") == 0
+    assert scores.normalized(7.5, "CoinRun") == 0.5
+    assert scores.normalized(1, "Pooyan") is scores.normalized(1, "maze", "memory") is None
+    assert all(scores.normalized(0, env_id) is not None for env_id in scores.SUITES["atari-57"])

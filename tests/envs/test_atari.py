@@ -117,15 +117,13 @@ def test_back_ends_start_games_after_the_same_numbers_of_frames(twins, noop_max,
 
 
 def test_a_protocol_holds_in_evaluation_and_enjoy_and_is_on_the_card(monkeypatch):
-    flags, played, vectorize = DOPAMINE | {"full_action_space": True}, [], atari.vectorize
+    flags, played, vectorize = DOPAMINE | {"full_action_space": True, "max_episode_frames": 150}, [], atari.vectorize
 
     def spy(thunks, *inputs):
         played.append(atari._is_imitated(thunks[0], inputs[0] or "Breakout", atari.Protocol(**flags, grey_first=True)))
         return vectorize(thunks, *inputs)
 
     monkeypatch.setattr(atari, "vectorize", spy)
-    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(max_steps=30))
-    monkeypatch.setattr(dqn_eval, "MAX_STEPS", 30)
     run = train("pqn", **flags, total_timesteps=16, save_model=True, eval_episodes=1)
     model, before = run / "pqn_atari.cleanrl_model", len(played)
     assert enjoy.enjoy(enjoy.Args(model_path=str(model), cuda=False)).as_dict() == summary(run)["evaluation"]

@@ -284,7 +284,7 @@ def train(args):
         network = run.make_network(envs)
         run.start(args.total_timesteps, network=network)
         network.load_state_dict({"weight": torch.tensor([[0.0, 0, 0, 0], [0.1, 0.3, 2, 1]]), "bias": torch.zeros(2)})
-        envs.reset(seed=run.env_seeds())
+        envs.reset()
         while run.count.global_step < args.total_timesteps:
             run.checkpoint()
             infos = envs.step(envs.action_space.sample())[-1]

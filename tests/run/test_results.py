@@ -1,7 +1,6 @@
 """No wrong result with exit code 0: divergence, seeds, pictures, and what a loaded model means."""
 
 import json
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 import torch
 from copies import edited
 from helpers import (
-    DATA,
     EVERY_SCRIPT,
     SCRIPTS,
     contents,
@@ -71,14 +69,11 @@ def test_a_model_whose_outputs_are_not_finite_is_not_played():
         load_agent("model").act(np.ones((1, 64, 64, 3), np.uint8))
 
 
-def test_a_user_s_own_games_are_seeded_in_a_copy_of_a_released_script():
-    with tarfile.open(DATA / "released_66af77f.tar.xz") as archive:
-        source = archive.extractfile("ppo_procgen.py").read().decode()
+def test_a_user_s_own_games_are_seeded_in_a_copy_of_a_script():
     script = edited(
         "ppo",
         ("obs.permute(0, 3, 1, 2) / self.divisor", "obs"),
         ("count_features(layers, shape)\n  ", "64\n  "),
-        source=source,
     )
     script.make_envs = lambda args, seeds, name=None: SCRIPTS["ppo_gym"].make_envs(SCRIPTS["ppo_gym"].Args(), seeds)
     first, again, other = (script.run(f"run{i}", network="mlp", seed=seed) for i, seed in enumerate((1, 1, 2)))

@@ -135,7 +135,7 @@ def test_restored_state_equals_saved_state_and_resumes_agree(algorithm, monkeypa
             return leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf
 
         parts = _state.mapped(plain, checkpoint.export(run._parts.now()))
-        seen.append([parts, dict(vars(run.count)), seeding.get_states(torch.device("cpu")), run.env_seeds()])
+        seen.append([parts, dict(vars(run.count)), seeding.get_states(torch.device("cpu")), run._env_seeds()])
 
     monkeypatch.setattr(Run, "start", lambda run, *a, **k: (real_start(run, *a, **k), note(run)))
     monkeypatch.setattr(Run, "finish", lambda run, *a: (note(run), real_finish(run, *a)))
