@@ -115,7 +115,8 @@ def manual(rows: list[Row]) -> list[str]:
     found, minutes = agents(rows), [float(row["minutes"]) for row in rows]
     hours, median = sum(minutes) / 60, np.median(minutes)
     time = f"The {len(rows)} runs trained for {hours:.1f} hours in all, and a median of {median:.0f} minutes each."
-    return [aggregates_table(found), games_table(found, rows), time]
+    is_whole = len(found[OURS]) == len(scores.SUITES["atari-100k"])  # some of the games would give another aggregate
+    return [*([aggregates_table(found)] if is_whole else []), games_table(found, rows), time]
 
 
 def draw(found: dict[str, Scores], path: Path) -> None:

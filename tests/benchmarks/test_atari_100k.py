@@ -117,7 +117,7 @@ def test_the_record_s_aggregates_are_those_of_its_scores():
     assert "| Dopamine's DER | 0.350 | 0.189 | 0.183 |" in aggregates  # as published
     low, high = map(float, aggregates.splitlines()[-1].strip("| ").split(" | ")[-1].split(" to "))
     assert 0.1 < low < 0.183 < high < 0.3
-    assert "13.0 hours" in time
+    assert "13.0 hours" in time and "IQM" not in "".join(atari_100k.manual(rows[1:]))
 
 
 def test_the_manual_follows_from_the_record():
