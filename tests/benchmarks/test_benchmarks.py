@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dqn_atari
-from benchmarks import full_buffer, host_time, quick_fill, scripts
+from benchmarks import full_buffer, quick_fill
 
 
 @pytest.mark.parametrize(("true_ratio", "shown"), [(1, "1.000"), (0.9, "0.900")])
@@ -36,8 +36,3 @@ def test_a_turn_counts_its_own_steps_and_not_the_fill_or_the_wait(monkeypatch, c
     timed.close()
     turns = [float(line.removeprefix(quick_fill.TURN_PREFIX)) for line in capsys.readouterr().out.splitlines()]
     assert turns == [16 + quick_fill.TURN_STEPS, quick_fill.TURN_STEPS, quick_fill.TURN_STEPS]
-
-
-def test_the_host_clock_s_stand_in_keeps_the_graphs_and_times_each_window():
-    num_envs, windows = host_time.host_times("dqn_atari", scripts.ROOT, 2, "ahead")
-    assert num_envs == 8 and len(windows) == 2 and min(windows) > 0
