@@ -58,7 +58,9 @@ class Args:
     save_every: Free[int] = 0
     """Steps between the models kept under snapshots/. 0: never."""
     upload_model: Free[bool] = False
-    """Push the model to the Hugging Face Hub. Implies --save-model."""
+    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
+    public: Free[bool] = False
+    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
     hf_entity: Free[str] = ""
     """The Hub user or organisation. Empty: the one logged in."""
     load_model: str | None = None

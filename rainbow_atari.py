@@ -62,7 +62,9 @@ class Args:
     save_every: Free[int] = 0
     """Steps between the models kept under snapshots/. 0: never."""
     upload_model: Free[bool] = False
-    """Push the model to the Hugging Face Hub. Implies --save-model."""
+    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
+    public: Free[bool] = False
+    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
     hf_entity: Free[str] = ""
     """The Hub user or organisation. Empty: the one logged in."""
     load_model: str | None = None
@@ -175,6 +177,11 @@ def check(args: Args) -> None:
     checks.at_least(args, 2, "n_atoms")
     checks.positive(args, "tau", "adam_eps", "max_grad_norm", "prioritized_replay_eps")
     require(args.v_min < args.v_max, f"--v-min must be below --v-max, which is {args.v_max}")
+    is_clamped = args.distributional and not args.clip_rewards and (args.v_min, args.v_max) == (-10, 10)
+    require(
+        not is_clamped or checks.is_resuming(args),
+        "--no-clip-rewards gives returns beyond the support of -10 to 10; set --v-min and --v-max for this game",
+    )
     require(args.buffer_size >= args.num_envs * args.n_step, "--buffer-size must be --num-envs x --n-step or more")
     require(distributed.size() == 1, "Rainbow runs in one process; for several GPUs, use cleanrl_utils.benchmark")
     atari_game(args.env_id)

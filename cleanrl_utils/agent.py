@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from contextlib import closing, nullcontext
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +33,14 @@ def load_agent(
     """
     require(torch.device(device).type != "cuda" or torch.cuda.is_available(), "there is no CUDA GPU to load it on")
     path = _console.path(str(source))
-    is_repository = len(path.parts) == 2 and not Path(path.parts[0]).exists() and path.suffix != models.SUFFIX
-    if is_repository:
-        require(snapshot is None, "a snapshot needs a run folder")
-        return Agent(_on_hub([str(source)], None), None, script, device, flags)
+    is_name = isinstance(source, str) and re.fullmatch(r"(?!runs/)\w[\w.-]*/[\w.-]+", source)
+    if is_name and not path.parent.exists() and path.suffix != _layout.SUFFIX:
+        require(snapshot is None, f"a snapshot needs a run folder, and there is none at {path.absolute()}")
+        try:
+            model = _on_hub([str(source)], None)
+        except UsageError as error:
+            raise UsageError(f"there is no run folder at {path.absolute()}, and on the Hub: {error}") from None
+        return Agent(model, None, script, device, flags)
     return Agent(*_on_disk(path, None if snapshot is None else str(snapshot)), script, device, flags)
 
 
@@ -44,20 +48,16 @@ class Agent:
     """`args` are its flags, and `network` is the module, in evaluation mode."""
 
     def __init__(self, model: models.Model, copy: Path | None, script: Any, device: Any, flags: dict[str, Any]) -> None:
-        self._code = _sources.Imported(*_script_for(script, model, copy, flags.get("env_id")))
-        self._script = contract._script(vars(self._code.module))
-        self.args = _settings(self._script, model, str(model.algorithm), flags)
-        with closing(self._make_envs([0])) as envs, self._code, torch.random.fork_rng(devices=[]):
-            torch.manual_seed(model.flags.get("seed", 0))  # for anything that the network draws once and does not save
-            self.network = self._script.make_network(self.args, envs)
-        models.load_into(self.network, model)
-        self.network.to(device).eval()
+        with seeding.seeded(0):
+            self._code = _sources.Imported(*_script_for(script, model, copy, flags.get("env_id")))
+            self._script = contract._script(vars(self._code.module))
+            self.args = _settings(self._script, model, str(model.algorithm), flags)
+            with closing(self._make_envs([0])) as envs, self._code:
+                seeding.seed_everything(model.flags.get("seed", 0))  # for what the network draws once and does not save
+                self.network = models.for_playing(self._script.make_network(self.args, envs), model).to(device)
         self._space, self._device = envs.single_observation_space, device
         self._seeds: list[int] = []
         self._envs = _Followed(envs)
-        if "seed" not in model.flags and "ale/" in self.args.env_id.lower():
-            print(f"warning: CleanRL steps {self.args.env_id} 16 frames at a time, and this plays 4.")
-            print("A model that CleanRL trained on that id will not score as it did there.")
 
     def make_envs(self, seeds: list[int] | None = None) -> gym.vector.VectorEnv:
         """A game for each seed, as in evaluation; by default, the run's own evaluation games. `act` starts afresh."""
@@ -92,7 +92,7 @@ class Agent:
             self._policy = self._script.make_policy(self.args, self.network, self._seeds)
         if firsts is None:
             firsts = self._envs.firsts if len(self._envs.firsts) == len(obs) else np.full(len(obs), is_new)
-        with _finite_outputs() if is_new else nullcontext():
+        with _finite_outputs():
             return _act(
                 self._policy, torch.tensor(obs, device=self._device), np.arange(len(obs)), np.asarray(firsts, bool)
             )
@@ -117,25 +117,13 @@ def _on_disk(path: Path, snapshot: str | None) -> _Found:
     if path.is_dir():
         folder, model, saved = path, models._of_run(path, snapshot), _layout.read_config(path)
     else:
-        require(path.exists(), f"there is no run folder or model file at {path}")
+        require(path.exists(), f"there is no run folder or model file at {path.absolute()}")
         require(snapshot is None, "--snapshot needs --run-dir")
         model, folder = models.read(path), path.absolute().parent
         if folder.name == _layout.SNAPSHOTS:
             folder = folder.parent
         saved = _run_of(model, folder)
-    return (model._from_run(saved), _as_it_was(_layout.script_copy(folder, saved), model)) if saved else (model, None)
-
-
-def _as_it_was(script: Path, model: models.Model) -> Path | None:
-    """The version of a run's script that made a model, if it is there. A run keeps each one that was edited."""
-    if not script.is_file():
-        return None
-    for name in list(_sources.collect(script, model.flags["env_id"]))[1:]:
-        for step, module in _sources.earlier_versions(script.parent / name):
-            if step >= model.label.get("step", step + 1):
-                print(f"warning: this model was trained with {module}, and is played with that module's later version.")
-    versions, player = [script, *(path for _, path in _sources.earlier_versions(script))], model.label.get("player")
-    return next((path for path in versions if player in (None, _sources.player(path.read_bytes()))), None)
+    return (model._from_run(saved), _layout.script_copy(folder, saved)) if saved else (model, None)
 
 
 def _run_of(model: models.Model, folder: Path) -> dict[str, Any]:
@@ -176,8 +164,7 @@ def _script_for(
         require(path.is_file(), f"--script: there is no file {given}")
         return path, _sources.collect(path, env_id or trained_on)
     player = model.label.get("player")
-    if copy and copy.is_file():
-        sources = _sources.collect(copy, trained_on)
+    if copy and copy.is_file() and (sources := models.sources_of(model, copy)):
         source = sources[copy.name]
         has_contract = _sources.player(source, ("make_network",)) is not None
         player = _sources.player(source) if has_contract else _sources.player(source, _earlier.FIRST_NAMES)
@@ -221,4 +208,5 @@ def _settings(script: Any, model: models.Model, algorithm: str, given: dict[str,
     if "max_episode_frames" in given:
         atari.Protocol.of(vars(settings)).check()
     models.require_made_for(model, algorithm, settings.env_id)
+    models.require_our_frame_skip(model, settings.env_id)
     return settings

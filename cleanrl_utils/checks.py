@@ -2,11 +2,13 @@
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from cleanrl_utils import contract, distributed
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import require
+from cleanrl_utils.storage import _layout
 from cleanrl_utils.system import machine
 
 MAX_ENVS = 16_384
@@ -49,6 +51,10 @@ def common(args: Any) -> None:
     require(args.run_dir != "", "--run-dir cannot be empty; name a folder, or leave the flag out")
     for name, value in vars(args).items():
         require(not re.search("[\ud800-\udfff]", str(value)), f"{flag(name)} is not UTF-8 text: {value!a}; retype it")
+
+
+def is_resuming(args: Any) -> bool:
+    return bool(args.run_dir) and Path(args.run_dir, _layout.CHECKPOINT, _layout.STATE).expanduser().exists()
 
 
 def fits_in_memory(needs: dict[str, float]) -> float:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 FREE_FLAGS = frozenset(
     {"cuda", "torch_deterministic", "precision", "compile", "cuda_graphs"}
     | {"exp_name", "track", "wandb_project_name", "wandb_entity", "capture_video", "log_every"}
-    | {"save_model", "save_every", "upload_model", "hf_entity", "eval_every", "eval_episodes", "eval_epsilon"}
+    | {"save_model", "save_every", "upload_model", "public", "hf_entity", "eval_every", "eval_episodes", "eval_epsilon"}
     | {"run_dir", "resume", "checkpoint_minutes"}
 )
 

@@ -46,9 +46,9 @@ class Policy(Protocol):
 class Flags(Protocol):
     """The fields of `Args` that the package reads.
 
-    Where a script has them, it also reads `save_every` and `transfer`; `env_backend`, `eval_epsilon` and the fields
-    of `atari.Protocol` (Atari); and `distribution_mode`, `num_levels` and `start_level` (Procgen). It checks the
-    ranges of `gamma` and `learning_rate`.
+    Where a script has them, it also reads `save_every`, `transfer` and `public`; `env_backend`, `eval_epsilon` and
+    the fields of `atari.Protocol` (Atari); and `distribution_mode`, `num_levels` and `start_level` (Procgen). It
+    checks the ranges of `gamma` and `learning_rate`.
     """
 
     exp_name: str

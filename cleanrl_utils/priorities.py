@@ -31,10 +31,7 @@ class PriorityRing(Ring):
         self.data.flags.writeable = False  # a change that the sums missed would skew every draw
 
     def __setitem__(self, ids: np.ndarray, priorities: Any) -> None:
-        ids = np.asarray(ids)
-        if ids.dtype == bool or (ids.size and not self.oldest <= ids.min() <= ids.max() < self.count):
-            raise IndexError(f"priorities are set by id, and this ring holds {self.oldest} to {self.count - 1}")
-        self._store(ids % self.capacity, priorities)
+        self._store(self._slots(ids), priorities)
 
     def _put(self, slot: int, items: Any) -> None:
         self._store(np.arange(slot, slot + len(items)), items)

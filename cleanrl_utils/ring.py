@@ -34,12 +34,24 @@ class Ring:
         self._appended += len(items)
         return np.arange(first, self.count)
 
+    def _slots(self, ids: np.ndarray) -> np.ndarray:
+        ids = np.asarray(ids)
+        if ids.dtype == bool:
+            raise IndexError(f"this ring holds the ids {self.oldest} to {self.count - 1}, and takes no mask")
+        if ids.size:
+            self._require_held(ids.min(), ids.max())
+        return ids % self.capacity
+
+    def _require_held(self, lowest: int, highest: int) -> None:
+        if lowest < self.oldest or highest >= self.count:
+            raise IndexError(f"this ring holds the ids {self.oldest} to {self.count - 1}, not {lowest} to {highest}")
+
     def __getitem__(self, ids: np.ndarray) -> Any:
         """A copy of the items."""
-        return self.data.take(ids % self.capacity, 0)  # several times faster than indexing, for records
+        return self.data.take(self._slots(ids), 0)  # several times faster than indexing, for records
 
     def __setitem__(self, ids: np.ndarray, items: Any) -> None:
-        self.data[ids % self.capacity] = items
+        self.data[self._slots(ids)] = items
 
     def write(self, first_id: int, items: Any) -> None:
         start = first_id % self.capacity
@@ -55,6 +67,7 @@ class Ring:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """The items with ids from `start` up to `stop`, in host memory; not a copy, where that is possible."""
+        self._require_held(start, stop - 1)
         slot = start % self.capacity
         wraps = slot + stop - start > self.capacity
         items = self[np.arange(start, stop)] if wraps else self.data[slot : slot + stop - start]
@@ -81,10 +94,10 @@ class FrameRing(Ring):
         return _transfer.upload(images, self.device)
 
     def __getitem__(self, ids: np.ndarray) -> torch.Tensor:
-        return _transfer.gather(self.data, self.upload(ids % self.capacity))
+        return _transfer.gather(self.data, self.upload(self._slots(ids)))
 
     def __setitem__(self, ids: np.ndarray, items: Any) -> None:
-        self.data[self.upload(ids % self.capacity)] = _transfer.upload(items, self.device)
+        self.data[self.upload(self._slots(ids))] = _transfer.upload(items, self.device)
 
     def _put(self, slot: int, items: Any) -> None:
         _transfer.upload(items, self.device, self.data.data[slot : slot + len(items)])  # which is not an edit
@@ -95,7 +108,7 @@ class FrameRing(Ring):
         A CPU gets them channels-last. On a GPU, several batches are left for the captured function to gather.
         """
         if self.device != _transfer.HOST and ids.ndim > 2:
-            return _transfer.Rows(self.data, ids % self.capacity)
+            return _transfer.Rows(self.data, self._slots(ids))
         if not self._for_cpu or ids.shape[-1] == 1 or self.data.dim() != 3:
             return self[ids]
         planes = self[ids.reshape(-1, ids.shape[-1]).T].flatten(1, 2).numpy()

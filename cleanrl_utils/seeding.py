@@ -1,12 +1,15 @@
 """Seeds and random states."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 PURPOSES = ("training", "evaluation", "rank")
+CPU = torch.device("cpu")
 
 
 def derive(seed: int, count: int, purpose: Literal["training", "evaluation", "rank"], step: int = 0) -> list[int]:
@@ -19,10 +22,25 @@ def derive(seed: int, count: int, purpose: Literal["training", "evaluation", "ra
     return (sequence.generate_state(count) >> 1).tolist()
 
 
-def seed_everything(seed: int) -> None:
+def seed_everything(seed: int, device: torch.device = CPU) -> None:
+    """The global generators that `get_states` covers. `torch.manual_seed` would also reseed every other GPU."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the global generators, and afterwards give the caller its own states back."""
+    states = get_states(device)
+    try:
+        seed_everything(seed, device)
+        yield
+    finally:
+        set_states(states, device)
 
 
 def get_states(device: torch.device) -> dict[str, Any]:

@@ -16,6 +16,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.commits, self.downloads = {}, {}, 0, []
+        self.public, self.heads = set(), {}  # the repositories that anyone can see; each one's last commit
+        self.before_commit = lambda: None
         self.commit_failures = []  # the statuses of the next commits
         self.xet_failures, self.xet_bytes = (
             0,
@@ -46,7 +48,6 @@ class Handler(BaseHTTPRequestHandler):
             access = {"casUrl": f"{hub.url}/xet", "accessToken": "xet", "exp": 2**31 - 1}
             names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
             return self.reply(access, headers=zip(names, access.values(), strict=True))
-        revision = f"{hub.commits:040x}"
         if path.startswith("/blobs/"):
             hub.blobs[path.removeprefix("/blobs/")] = body
             return self.reply({})
@@ -59,19 +60,25 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             repo = f"{request.get('organization') or 'tester'}/{request['name']}"
-            hub.repos.setdefault(repo, {})
+            if repo in hub.repos:
+                return self.reply({"error": "You already created this repo", "url": f"{hub.url}/{repo}"}, 409)
+            hub.repos[repo] = {}
+            if not request.get("private") and request.get("visibility") != "private":
+                hub.public.add(repo)
             return self.reply({"url": f"{hub.url}/{repo}"})
         if path.endswith("/info/lfs/objects/batch"):
             blobs = json.loads(body)["objects"]
             actions = [blob | {"actions": {"upload": {"href": f"{hub.url}/blobs/{blob['oid']}"}}} for blob in blobs]
             return self.reply({"transfer": "basic", "objects": actions})
 
-        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)/(\w+)/[^/]+/?(.*)", path)
+        match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+/?(.*))?", path)
         if not match or match[1] not in hub.repos:
             return self.reply({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
         files, action = hub.repos[match[1]], match[2]
-        if action == "revision":
-            return self.reply({"id": match[1], "sha": revision, "siblings": [{"rfilename": name} for name in files]})
+        revision = hub.heads.get(match[1], "0" * 40)
+        if action in (None, "revision"):
+            facts = {"id": match[1], "sha": revision, "private": match[1] not in hub.public}
+            return self.reply(facts | {"siblings": [{"rfilename": name} for name in files]})
         if action == "tree":
             return self.reply([{"type": "file", "path": name, "size": len(files[name]), "oid": "0"} for name in files])
         if action == "preupload":
@@ -102,8 +109,11 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         if hub.commit_failures:
             return self.reply({"error": "Not now"}, hub.commit_failures.pop(0))
+        hub.before_commit()
         for line in map(json.loads, body.splitlines()):
             kind, file = line["key"], line["value"]
+            if kind == "header" and file.get("parentCommit") not in (None, hub.heads.get(repo, "0" * 40)):
+                return self.reply({"error": "A commit has happened since"}, 412)
             if kind == "deletedFile":
                 del hub.repos[repo][file["path"]]
             elif kind != "header":
@@ -112,6 +122,7 @@ class Handler(BaseHTTPRequestHandler):
                 )
                 hub.repos[repo][file["path"]] = content
         hub.commits += 1
+        hub.heads[repo] = f"{hub.commits:040x}"
         return self.reply(
             {"commitUrl": f"{hub.url}/{repo}/commit/{hub.commits:040x}", "commitOid": f"{hub.commits:040x}"}
         )

@@ -60,7 +60,7 @@ def test_what_would_skew_the_draws_is_refused():
         with pytest.raises(error):
             ring[ids] = np.array([2, value])
     for wrong in (ids > 0, -1, 2):
-        with pytest.raises(IndexError, match="holds 0 to 1"):
+        with pytest.raises(IndexError, match="holds the ids 0 to 1"):
             ring[wrong] = 5
     twin = copy.deepcopy(ring)
     twin[0] = 0

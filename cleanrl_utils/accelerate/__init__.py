@@ -55,8 +55,7 @@ class Accelerator:
         else:
             machine._keep_freed_memory()
         # Beside a GPU the cores belong to the games, and torch's idle threads would spin on them.
-        torch.set_num_threads(1 if cuda else min(torch.get_num_threads(), machine.cores()))
-        self.threads = torch.get_num_threads()
+        self.threads = 1 if cuda else min(torch.get_num_threads(), machine.cores())
 
     def _note_modes(self, deterministic: bool) -> None:
         unused = {"--cuda-graphs": not self.graphs and distributed.size() == 1, "--compile": not self.compiles}

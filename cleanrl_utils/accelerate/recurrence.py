@@ -1,5 +1,6 @@
 """A plain LSTM over whole rollouts as one operator, which on a GPU is cuDNN's; and the check that it fits a cell."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from cleanrl_utils.system._console import first_line, say
 
 _SHUT = -1e4  # its sigmoid is exactly 0, as is that sigmoid's slope
+_tried = weakref.WeakSet[Any]()
 
 
 @torch.compiler.disable  # which would unroll it
@@ -51,7 +53,8 @@ def unfuse_if_edited(lstm: Any, steps: int) -> None:
     """
     if not lstm.fused:
         return
-    steps, lstm.was_tried = min(steps, 5) if hasattr(lstm, "was_tried") else steps, True
+    steps = min(steps, 5) if lstm in _tried else steps
+    _tried.add(lstm)
     backends: list[Any] = [torch.backends.cudnn, torch.backends.cuda.matmul]
     before = [backend.allow_tf32 for backend in backends]
     try:

@@ -11,7 +11,7 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -25,7 +25,6 @@ from cleanrl_utils.scores import SUITES
 from cleanrl_utils.storage import _sweeps
 from cleanrl_utils.system import _console, files, machine, signals
 
-MANIFEST = _sweeps.MANIFEST
 STATUS_SECONDS = 60
 _MOST_RUNS = 100_000
 # CleanRL's sweep has these. For each: the values that ask for what happens here anyway, and the advice for any other.
@@ -55,7 +54,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default=Path("runs/sweep"),
         help="the folder for runs and logs (default: runs/sweep)",
     )
-    add("--code", choices=["kept", "new"], help="which version goes on, if the script was edited since the sweep began")
+    add("--code", choices=["kept", "new"], help="which version goes on, if the code was edited since the sweep began")
     add("--no-check", action="store_true", help="do not have the script check each run's flags first")
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action="store_true", help="submit a job array; implied by --slurm-partition")
@@ -124,7 +123,7 @@ def write_manifest(jobs: list[Job], out: Path) -> None:
         job.log.parent.mkdir(parents=True, exist_ok=True)
     if code := jobs[0].code:
         manifest["code"][code.script.name] = os.path.relpath(code.copy, out.resolve())
-    files.write_json(out / MANIFEST, manifest)
+    files.write_json(out / _sweeps.MANIFEST, manifest)
 
 
 def visible_gpus() -> list[str]:
@@ -216,6 +215,15 @@ def describe_failures(failed: list[Job]) -> str:
     return "\n".join([f"{len(failed)} failed:", *lines])
 
 
+def _checked(jobs: list[Job], code: _command.Code, on_slurm: bool) -> float:
+    """Returns the bytes that the largest run needs."""
+    if not _check.can_check(code):
+        print(f"{code.script.name} does not call cli.main, so its flags go unchecked.")
+        return 0
+    print(f"Checking the flags of {len(jobs)} runs.", flush=True)
+    return _check.require_runnable(jobs, code, _ranks(jobs[0].command, 1, 1), is_here=not on_slurm)
+
+
 def _prepared(jobs: list[Job], args: argparse.Namespace) -> tuple[list[Job], float]:
     """Refuse what cannot run, then record the sweep and its code. Return the jobs that are left, and one's bytes."""
     command, needed = jobs[0].command, 0.0
@@ -227,20 +235,18 @@ def _prepared(jobs: list[Job], args: argparse.Namespace) -> tuple[list[Job], flo
     left, code = [job for job in jobs if not job.is_done()], _command.find(command)
     if code and len({tuple(job.command[code.start : code.end]) for job in jobs}) > 1:
         code = None  # as with a script for each {env_id}
+    if code:
+        sources = _command.choose(code, dict.fromkeys(job.env_id for job in jobs), args.out, args.code)
     if not left:
-        if code and _command.earlier_version(code, args.out):
-            print(f"warning: {code.script.name} has changed since these runs; give it another --out.", file=sys.stderr)
         code = None
     elif code is None:
-        print("warning: --command runs no one Python file, so flags and edits go unchecked.", file=sys.stderr)
+        print("--command runs no one Python file, so its flags go unchecked and its code is not frozen.")
     else:
-        code = _command.choose(code, args.out, args.code)
-        if not _check.can_check(code):
-            print(f"warning: {code.script.name} does not call cli.main, so its flags go unchecked.", file=sys.stderr)
-        elif not args.no_check:
-            print(f"Checking the flags of {len(left)} runs.", flush=True)
-            needed = _check.require_runnable(left, code, _ranks(command, 1, 1), is_here=not args.slurm)
-        code = _command.keep(code, args.out)
+        if not args.no_check:
+            with tempfile.TemporaryDirectory() as folder:  # nothing is written to --out before the check has passed
+                is_edited = args.code == "kept"
+                needed = _checked(left, _command.keep(code, sources, Path(folder)) if is_edited else code, args.slurm)
+        code = _command.keep(code, sources, args.out / _sweeps.LOGS / "code")
     for job in set(jobs) - set(left):  # another command may have failed in its folder since
         _sweeps.note_exit(job.log, None)
     write_manifest([dataclasses.replace(job, code=code) for job in jobs], args.out)

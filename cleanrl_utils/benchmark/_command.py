@@ -6,13 +6,13 @@ import importlib.util
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
 from cleanrl_utils.config import flag
-from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.errors import require
 from cleanrl_utils.storage import _layout, _sources, _sweeps
 from cleanrl_utils.system import files
 
@@ -85,9 +85,9 @@ class Code:
     start: int  # the command's words that name the script are [start:end]
     end: int
 
-    def is_edited(self) -> bool:
+    def is_edited(self, env_id: str) -> bool:
         try:
-            return _sources.collect(self.script) != _sources.collect(self.copy)
+            return _sources.collect(self.script, env_id, Path()) != _sources.collect(self.copy, env_id)
         except OSError:
             return True
 
@@ -129,33 +129,40 @@ def find(command: Sequence[str]) -> Code | None:
     return None
 
 
-def earlier_version(code: Code, out: Path) -> Path | None:
-    """The version that the runs in `out` are trained with, if the script has changed since."""
+def _frozen(code: Code, out: Path) -> _sources.Sources:
+    """The script and the environments' modules that the runs in `out` train with; none before the first run."""
     manifest = _sweeps.read_manifest(out)
-    copies = (out / name / code.script.name for name in manifest["runs"] if (out / name / _layout.CONFIG).exists())
-    trained = next(filter(Path.is_file, copies), None)
-    if trained is None:
-        return None
-    kept = out / manifest["code"].get(code.script.name, "")  # earlier releases kept none, beside their runs' own
-    kept = kept if kept.is_file() else trained
-    digests = {_sources.digest(*_sources.collect(path).values()) for path in (kept, code.script)}
-    return kept.resolve() if len(digests) > 1 else None
+    kept = out / manifest["code"].get(code.script.name, "")
+    first_copies: dict[str, Path] = {}
+    for name, run in manifest["runs"].items():
+        if (out / name / _layout.CONFIG).exists() and (out / name / code.script.name).is_file():
+            first_copies.setdefault(run["env_id"], out / name / code.script.name)
+    frozen: _sources.Sources = {}
+    for env_id, copy in first_copies.items():  # an earlier release's sweep kept less than its runs did
+        frozen = _sources.collect(copy, env_id) | frozen | (_sources.collect(kept, env_id) if kept.is_file() else {})
+    return frozen
 
 
-def choose(code: Code, out: Path, choice: str | None) -> Code:
-    earlier = earlier_version(code, out)
-    if earlier and not choice:
-        raise UsageError(
-            f"{code.script.name}, or a module that it imports, has changed since the runs in {out} began with "
-            f"{earlier}.\nAdd --code kept to go on with that version, or --code new to mix in the edited one; "
-            "or choose another --out."
-        )
-    return replace(code, copy=earlier) if earlier and choice == "kept" else code
+def choose(code: Code, env_ids: Iterable[str], out: Path, choice: str | None) -> _sources.Sources:
+    """The code that the runs which are left will train with."""
+    present: _sources.Sources = {}
+    for env_id in env_ids:
+        present |= _sources.collect(code.script, env_id, Path())
+    frozen = _frozen(code, out)
+    edited = [
+        name for name in present if _sources.digest(present[name]) != _sources.digest(frozen.get(name, present[name]))
+    ]
+    require(
+        choice or not edited,
+        f"{', '.join(edited)} changed after the runs in {out} began. To train the new version, choose another --out.\n"
+        "Or finish this sweep: --code kept goes on with its own version, and --code new with the edited one. "
+        "Finished runs are not trained again.",
+    )
+    return present | frozen if choice == "kept" else frozen | present
 
 
-def keep(code: Code, out: Path) -> Code:
-    """Copy the chosen version into the sweep's folder. No version replaces another, which queued jobs may need."""
-    sources = _sources.collect(code.copy)
-    folder = (out / _sweeps.LOGS / "code" / _sources.digest(*sources.values())).resolve()
+def keep(code: Code, sources: _sources.Sources, folder: Path) -> Code:
+    """Copy them into `folder`. No version replaces another, which queued jobs may need."""
+    folder = (folder / _sources.digest(*(sources[name] for name in sorted(sources)))).resolve()
     _sources.write(sources, folder)
     return replace(code, copy=folder / code.script.name)

@@ -77,8 +77,8 @@ class Job:
                 os.sched_setaffinity(0, cores)
 
         command = self.command
-        if self.code and self.code.is_edited():
-            print(f"{self.code.script} has been edited, so {self.name} runs the sweep's copy: {self.code.copy}")
+        if self.code and self.code.is_edited(self.env_id):
+            print(f"The code has been edited, so {self.name} runs the sweep's copy: {self.code.copy}")
             command = self.code.with_copy(command)
             paths = [str(self.code.script.parent), os.environ.get("PYTHONPATH")]
             variables = variables | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -129,6 +129,8 @@ def vectorize(
     if backend == "envpool":
         if not envpool_plays(env_id, protocol.full_action_space):
             print(f"EnvPool crops or lacks {env_id}, so it runs on the gymnasium back end.")
+        elif not protocol.grey_first:
+            print("EnvPool makes frames grey first, so with --no-grey-first the games run on the gymnasium back end.")
         elif not all(_is_imitated(thunk, env_id, protocol) for thunk in thunks):
             print(
                 "EnvPool cannot follow make_env once it is edited, so the games run on the slower gymnasium back end."

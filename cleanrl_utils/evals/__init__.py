@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils import seeding
-from cleanrl_utils.errors import Diverged, require
+from cleanrl_utils.errors import Diverged, RunError, require
 
 
 @dataclass
@@ -90,6 +90,8 @@ def _finite_outputs() -> Any:
 
 
 def _act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    if obs.is_floating_point() and obs.isnan().any():
+        raise RunError("an observation holds NaN, so the agent cannot choose an action")
     actions = policy(obs, games, firsts)
     actions = actions.cpu().numpy() if isinstance(actions, Tensor) else np.asarray(actions)
     require(actions.shape[:1] == games.shape, f"the policy gave actions of {actions.shape} for {len(games)} games")

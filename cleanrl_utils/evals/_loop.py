@@ -72,7 +72,7 @@ def play(
     for first in range(0, len(seeds), at_once):
         own_seeds, tables = seeds[first : first + at_once], []
         with playing(network) as device, ExitStack() as stack:
-            seeding.seed_everything(own_seeds[0])  # for a network or a wrapper that draws from the global streams
+            seeding.seed_everything(own_seeds[0], device)  # for a network or wrapper that uses the global generators
             for start in range(0, len(own_seeds), suite.games_per_env):
                 table_seeds = own_seeds[start : start + suite.games_per_env]
                 envs = script.make_envs(args, table_seeds)

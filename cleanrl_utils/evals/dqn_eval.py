@@ -38,8 +38,10 @@ def evaluate(
     require(0 <= epsilon <= 1, f"epsilon must be from 0 to 1, not {epsilon}")
     model = models.read(model_path)
     models.require_made_for(model, "pqn" if model.algorithm == "pqn" else "dqn", env_id)
-    protocol = Protocol.of(model.flags)
-    if "protocol" in inspect.signature(make_env).parameters and protocol != Protocol():
+    protocol, is_ours = Protocol.of(model.flags), "protocol" in inspect.signature(make_env).parameters
+    if is_ours:
+        models.require_our_frame_skip(model, env_id)
+    if is_ours and protocol != Protocol():
         make_env = functools.partial(make_env, protocol=protocol)  # type: ignore[call-arg]
     else:
         is_standard = protocol.rules == Protocol().rules

@@ -3,6 +3,7 @@
 python -m cleanrl_utils.huggingface RUN_DIR
 """
 
+import functools
 import hashlib
 import re
 import sys
@@ -14,14 +15,14 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, snapshot_download
-from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled
+from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
 from huggingface_hub.utils import httpx, validate_repo_id
 
 from cleanrl_utils import config
 from cleanrl_utils.errors import RunError, UsageError, require
-from cleanrl_utils.huggingface import model_card
+from cleanrl_utils.huggingface import _contents, model_card
 from cleanrl_utils.storage import _layout, _sources, models
-from cleanrl_utils.system import _console
+from cleanrl_utils.system import _console, files
 from cleanrl_utils.system._console import first_line
 
 T = TypeVar("T")
@@ -29,12 +30,16 @@ RETRY_SECONDS = (1, 3, 9, 27)
 HUB_ERRORS = (httpx.HTTPError, OSError, ValueError)
 
 
+class _Taken(Exception):
+    """The repository holds another run."""
+
+
 def _is_passing(error: Exception) -> bool:
     status = getattr(getattr(error, "response", None), "status_code", None)
     is_network = isinstance(
         error, httpx.TransportError | ConnectionError | TimeoutError
     )  # Xet raises the built-in ones
-    return status in (408, 429, 500, 502, 503, 504) or (is_network and not isinstance(error, OfflineModeIsEnabled))
+    return status in (408, 412, 429, 500, 502, 503, 504) or (is_network and not isinstance(error, OfflineModeIsEnabled))
 
 
 def _retrying(request: Callable[[], T], waits: Sequence[float] | None = None) -> T:
@@ -74,8 +79,8 @@ def _repo_ids(entity: str, env_id: str, exp_name: str, seed: int) -> list[str]:
     return [owner + re.sub("-+", "-", name).lstrip("-.") for name in names]
 
 
-def check_access(entity: str) -> None:
-    """Refuse now what would fail after hours of training."""
+def check_access(entity: str) -> str:
+    """Refuse now what would fail after hours of training. Returns the owner of the repository to be."""
     require(get_token(), "uploading (--upload-model) needs a Hub token; run `hf auth login`, or set HF_TOKEN")
     try:
         user = _retrying(HfApi().whoami, RETRY_SECONDS[:2])
@@ -91,6 +96,48 @@ def check_access(entity: str) -> None:
         not entity or entity.lower() in map(str.lower, names),
         f"--hf-entity {entity}: this token can write to {', '.join(names)} only",
     )
+    return entity or user["name"]
+
+
+def _candidates(owner: str, args: Any, run_id: str) -> list[str]:
+    """The default repository, and the run's own in case another run has that one."""
+    return [
+        default_repo_id(owner, args.env_id, name, args.seed) for name in (args.exp_name, f"{args.exp_name}-{run_id}")
+    ]
+
+
+def _look(repo_id: str, public: bool, run_id: str | None) -> Any:
+    """What the Hub says of a repository that may be uploaded to. With a `run_id`, it may hold no other run."""
+    api = HfApi()
+    info = api.model_info(repo_id)
+    names = [file.rfilename for file in info.siblings or ()]
+    if run_id and any(name.endswith(_layout.SUFFIX) for name in names):
+        if _layout.CONFIG not in names:
+            raise _Taken
+        held = files.read_json(Path(str(api.hf_hub_download(repo_id, _layout.CONFIG, revision=info.sha))))
+        if held.get("wandb_id") != run_id:
+            raise _Taken
+    require(public or info.private, f"{repo_id} is public, so nothing is uploaded to it without --public")
+    return info
+
+
+def announce(args: Any, run_id: str, sources: Sequence[str]) -> None:
+    """Before training: refuse an upload that would be refused afterwards, and say what will go where."""
+    public = getattr(args, "public", False)
+    for repo_id in _candidates(check_access(args.hf_entity), args, run_id):
+        try:
+            is_private = _retrying(functools.partial(_look, repo_id, public, run_id), RETRY_SECONDS[:2]).private
+        except _Taken:
+            continue
+        except RepositoryNotFoundError:
+            is_private = not public
+        except UsageError:
+            raise
+        except HUB_ERRORS as error:
+            raise UsageError(f"--upload-model: the Hub did not describe {repo_id} ({first_line(error)})") from None
+        place = f"the {'private' if is_private else 'public'} repository {repo_id}"
+        _console.say(f"After training, the model, flags, curves, any video and {', '.join(sources)} go to {place}.")
+        return
 
 
 def push_to_hub(
@@ -102,46 +149,72 @@ def push_to_hub(
     video_folder_path: str | Path = "",
     revision: str = "main",
     create_pr: bool = False,
-    private: bool = False,
+    private: bool = True,
+    public: bool = False,
 ) -> str:
-    """Upload a run's model, card, video, configuration, curves and script in one commit. Return the URL."""
-    folder, flags = Path(folder_path), config.plain_flags(args)
-    _require_valid(repo_id)
-    require(len(episodic_returns), "there are no evaluation returns to put on the card")
-    model = models.read(models.path_in(folder, args.exp_name))
-    saved = _layout.read_config(folder) if (folder / _layout.CONFIG).exists() else {}
-    script = _layout.script_copy(folder, saved) if saved else Path(sys.argv[0])
-    sources = _sources.collect(script, args.env_id) if script.suffix == ".py" and script.is_file() else {}
-    recorded = _layout.newest_video(Path(video_folder_path)) if video_folder_path else None
-    paths = {path.name: path for path in (model.path, folder / _layout.CONFIG, *_layout.event_files(folder))}
-    if recorded or "written" not in saved or _layout.REPLAY in saved["written"]["outputs"]:  # not the user's own
-        paths[_layout.REPLAY] = recorded or folder / _layout.REPLAY
-    uploads: dict[str, Any] = {name: path for name, path in paths.items() if path.is_file()} | sources
+    """Upload a run's model, card, video, configuration, curves and script in one commit. Return the URL.
 
-    api = HfApi()
-    repo = _retrying(lambda: api.create_repo(repo_id, private=private, exist_ok=True))
-    if revision != "main" and not create_pr:
-        _retrying(lambda: api.create_branch(repo.repo_id, branch=revision, exist_ok=True))
-    returns, (script_name, *modules) = [float(score) for score in episodic_returns], sources or [""]
-    player = _sources.player(sources.get(script_name, b""))
-    edited = player is not None and not models._is_stock(player)
-    has_video = _layout.REPLAY in uploads
-    card = model_card.write(flags, returns, repo.repo_id, algo_name, script_name, has_video, modules, edited)
-    uploads["README.md"] = card.encode()
-
-    def commit() -> None:
-        replaced = (_layout.EVENTS, _layout.REPLAY, f"*{models.SUFFIX}")  # they would describe an earlier upload
-        present = set(api.list_repo_files(repo.repo_id, revision=revision)) - uploads.keys()
-        stale = [CommitOperationDelete(name) for name in present if any(fnmatch(name, kind) for kind in replaced)]
-        operations: list[Any] = [*stale, *(CommitOperationAdd(name, content) for name, content in uploads.items())]
-        message = f"Upload {algo_name} on {args.env_id}"
-        api.create_commit(repo.repo_id, operations, commit_message=message, revision=revision, create_pr=create_pr)
-
-    _retrying(commit)
-    return str(repo)
+    The parameters are CleanRL's. Only `public=True`, or its `private=False`, lets anyone else see the files.
+    """
+    upload = _Upload(args, episodic_returns, algo_name, Path(folder_path), video_folder_path)
+    return upload.push(repo_id, public or not private, None, revision, create_pr)
 
 
-def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = None, private: bool = False) -> str:
+class _Upload:
+    def __init__(self, args: Any, returns: Sequence[float], algo_name: str, folder: Path, videos: str | Path) -> None:
+        require(len(returns), "there are no evaluation returns to put on the card")
+        self.flags, self.algo_name = _contents.public_flags(config.plain_flags(args)), algo_name
+        self.returns = [float(score) for score in returns]
+        model = models.read(models.path_in(folder, args.exp_name))
+        saved = _layout.read_config(folder) if (folder / _layout.CONFIG).exists() else {}
+        script = _layout.script_copy(folder, saved) if saved else Path(sys.argv[0])
+        self.sources = {}
+        if script.suffix == ".py" and script.is_file():
+            self.sources = models.sources_of(model, script) or _sources.collect(script, args.env_id)
+        self.files: dict[str, Any] = {model.path.name: _contents.model_file(model)} | self.sources
+        self.files |= _contents.event_files(folder) | ({_layout.CONFIG: _contents.config_file(saved)} if saved else {})
+        replay = _layout.newest_video(Path(videos)) if videos else None
+        if not replay and ("written" not in saved or _layout.REPLAY in saved["written"]["outputs"]):  # not the user's
+            replay = folder / _layout.REPLAY
+        if replay and replay.is_file():
+            self.files[_layout.REPLAY] = replay
+
+    def _card(self, repo_id: str) -> bytes:
+        script, *modules = self.sources or [""]
+        player = _sources.player(self.sources.get(script, b""))
+        edited, has_video = player is not None and not models._is_stock(player), _layout.REPLAY in self.files
+        card = model_card.write(self.flags, self.returns, repo_id, self.algo_name, script, has_video, modules, edited)
+        return card.encode()
+
+    def push(self, repo_id: str, public: bool, run_id: str | None, revision: str = "main", pr: bool = False) -> str:
+        _require_valid(repo_id)
+        api = HfApi()
+        repo = _retrying(lambda: api.create_repo(repo_id, private=not public, exist_ok=True))
+        uploads = {"README.md": self._card(repo.repo_id)} | self.files
+
+        def commit() -> None:
+            info = _look(repo.repo_id, public, run_id)
+            place = f"the {'private' if info.private else 'public'} repository {repo.repo_id}"
+            _console.say(f"Uploading to {place}: {', '.join(uploads)}")
+            if revision != "main" and not pr:
+                api.create_branch(repo.repo_id, branch=revision, exist_ok=True)
+            replaced = (_layout.EVENTS, _layout.REPLAY, f"*{_layout.SUFFIX}")  # they would describe an earlier upload
+            present = set(api.list_repo_files(repo.repo_id, revision=revision)) - uploads.keys()
+            stale = [CommitOperationDelete(name) for name in present if any(fnmatch(name, kind) for kind in replaced)]
+            api.create_commit(
+                repo.repo_id,
+                [*stale, *(CommitOperationAdd(name, content) for name, content in uploads.items())],
+                commit_message=f"Upload {self.algo_name} on {self.flags['env_id']}",
+                revision=revision,
+                create_pr=pr,
+                parent_commit=info.sha if run_id else None,  # if another run got there first, this is a 412
+            )
+
+        _retrying(commit)
+        return str(repo)
+
+
+def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = None, public: bool = False) -> str:
     """Upload a finished run from what its folder holds. A failure names the command that tries again."""
     saved, summary = _layout.read_config(folder), _layout.read_summary(folder)
     args = SimpleNamespace(**saved["args"])
@@ -152,13 +225,20 @@ def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = No
         f"{folder} has no evaluated model; run its script with --resume and --save-model first",
     )
     assert evaluation
-    again = {"hf_entity": entity, "hf_repository": repo_id, "private": private or None}
-    repo_id = repo_id or default_repo_id(entity or args.hf_entity, args.env_id, args.exp_name, args.seed)
+    upload = _Upload(args, evaluation["returns"], saved["algorithm"].upper(), folder, "")
     try:
-        return push_to_hub(args, evaluation["returns"], repo_id, saved["algorithm"].upper(), folder, private=private)
+        if repo_id:
+            return upload.push(repo_id, public, None)
+        default, own = _candidates(entity or args.hf_entity, args, saved["wandb_id"])
+        try:
+            return upload.push(default, public, saved["wandb_id"])
+        except _Taken:
+            _console.say(f"{default} holds another run, so this one gets a repository of its own.")
+            return upload.push(own, public, None)
     except UsageError:
         raise
     except HUB_ERRORS as error:
+        again = {"hf_entity": entity, "hf_repository": repo_id, "public": public or None}
         retry = config.command_line(["python", "-m", "cleanrl_utils.huggingface", str(folder)], again)
         raise RunError(
             f"the upload failed ({first_line(error)}), and the run is whole. Try again with\n{retry}"
@@ -171,7 +251,7 @@ def download(repo_id: str, exp_name: str | None) -> tuple[Path, Path | None]:
     Where the Hub cannot be reached, the files of the last download serve.
     """
     _require_valid(repo_id)
-    wanted = [f"*{models.SUFFIX}", _layout.CONFIG]
+    wanted = [f"*{_layout.SUFFIX}", _layout.CONFIG]
     try:
         folder = Path(_retrying(lambda: snapshot_download(repo_id, allow_patterns=wanted), RETRY_SECONDS[:2]))
     except HUB_ERRORS as error:
@@ -179,7 +259,7 @@ def download(repo_id: str, exp_name: str | None) -> tuple[Path, Path | None]:
         raise UsageError(f"cannot download {repo_id} ({first_line(error)}); {remedy}") from None
     found = list(folder.rglob(wanted[0]))
     found = [path for path in found if path.stem == exp_name] or found
-    require(len(found) == 1, f"{repo_id} holds {len(found)} {models.SUFFIX} files; --exp-name must pick one")
+    require(len(found) == 1, f"{repo_id} holds {len(found)} {_layout.SUFFIX} files; --exp-name must pick one")
     return found[0], folder / _layout.CONFIG if (folder / _layout.CONFIG).exists() else None
 
 
@@ -187,9 +267,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _console.Parser(prog="python -m cleanrl_utils.huggingface", description=__doc__.splitlines()[0])
     parser.add_argument("run_dir", type=_console.path, help="a finished run that saved its model")
     parser.add_argument("--hf-entity", help="the user or organisation (default: the run's, else the one logged in)")
-    parser.add_argument("--hf-repository", help="the whole repository id, in place of the default name")
-    parser.add_argument("--private", action="store_true", help="create the repository as a private one")
+    parser.add_argument(
+        "--hf-repository", help="the whole repository id, in place of the default name; its model is replaced"
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--public", action="store_true", help="let anyone see the files")
+    add("--private", dest="public", action="store_false", help="upload to a private repository only (the default)")
     args = parser.parse(argv)
     _layout.read_config(args.run_dir)
     check_access(args.hf_entity or "")
-    print(f"Uploaded: {upload_run(args.run_dir, args.hf_entity, args.hf_repository, args.private)}")
+    print(f"Uploaded: {upload_run(args.run_dir, args.hf_entity, args.hf_repository, args.public)}")

@@ -3,12 +3,11 @@
 import argparse
 import functools
 import re
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cleanrl_utils.errors import require
-from cleanrl_utils.report import _baselines, _runs, _sections, study, tables
+from cleanrl_utils.report import _baselines, _provenance, _runs, _sections, study, tables
 from cleanrl_utils.report.tables import Row
 from cleanrl_utils.system import _console, files, markdown
 
@@ -35,7 +34,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         action="append",
         default=[],
         metavar=("OLD", "NEW"),
-        help="name an experiment, given by its label or its folder; may be repeated",
+        help="name an experiment, given by its label or folder; runs under one name are pooled whatever their code",
     )
     add("--order", nargs="+", action="extend", default=[], metavar="NAME", help="put these experiments first")
     add(
@@ -78,7 +77,13 @@ def caveats(experiments: list[study.Experiment], rows: list[Row], score: str) ->
         for game, runs in experiment.games.items():
             if absent := sorted(seeds - {run.flags["seed"] for run in runs}):
                 lines.append(f"Uneven: {experiment.name} has no finished {game} run for seeds {str(absent)[1:-1]}")
-    return lines + _incomparable(experiments, rows, score)
+    return lines + _pooled(experiments) + _incomparable(experiments, rows, score)
+
+
+def _pooled(experiments: list[study.Experiment]) -> list[str]:
+    """What `--name` has put together."""
+    mixed = {one.name: _provenance.differences(one.runs) for one in experiments}
+    return [f"Pooled by name: the runs of {name} differ in {', '.join(keys)}" for name, keys in mixed.items() if keys]
 
 
 def _incomparable(experiments: list[study.Experiment], rows: list[Row], score: str) -> list[str]:
@@ -88,7 +93,11 @@ def _incomparable(experiments: list[study.Experiment], rows: list[Row], score: s
         if score != "training":
             for own, rival in zip(terms, rivals, strict=True):
                 own[_runs.EVALUATION_FLAG] = rival.runs[0].flags.get(_runs.EVALUATION_FLAG)
-        if differing := [name for name, value in terms[0].items() if any(own.get(name) != value for own in terms)]:
+        differing = [name for name, value in terms[0].items() if any(own.get(name) != value for own in terms)]
+        if rivals[1:]:
+            made = _provenance.differences([run for rival in rivals for run in rival.runs])
+            differing += [key for key in made if key not in _provenance.OF_THE_AGENT]
+        if differing:
             lines.append(
                 f"Not comparable: the {suite.name} experiments differ in {', '.join(differing).replace('_', ' ')}"
             )
@@ -122,7 +131,8 @@ def write_results(
     matches: Sequence[_baselines.Match],
 ) -> list[str]:
     """Write the CSV files, the LaTeX and the figures, and return the Markdown that presents them."""
-    parts = _sections.Sections(experiments, rows, out, options, matches, _incomparable(experiments, rows, score))
+    notes = _pooled(experiments), _incomparable(experiments, rows, score)
+    parts = _sections.Sections(experiments, rows, out, options, matches, *notes)
     steps: list[Callable[[], None]] = [parts.experiments, parts.aggregates, parts.normalized_curves, parts.profiles]
     steps += [parts.improvement, functools.partial(parts.final_scores, window), parts.baselines, parts.curves]
     steps += [functools.partial(parts.metric, tag) for tag in options.metric]
@@ -163,7 +173,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = tables.run_rows(experiments, options.score, options.last_steps)
     matches, mismatches = _baselines.match(experiments) if options.baselines else ([], [])
     problems += caveats(experiments, rows, options.score) + _gaps(experiments, options.metric) + mismatches
-    problems.sort(key=lambda line: not line.startswith("Warning:"))
     out.mkdir(parents=True, exist_ok=True)
     _clear(out)
     (out / "report.md").write_text("# Report\n\n- Unfinished: this report was stopped; run its command again\n")
@@ -176,7 +185,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sections += write_results(experiments, rows, options.score, window, out, options, matches)
     (out / "report.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
     for problem in problems:
-        print(problem, file=sys.stderr if problem.startswith("Warning:") else sys.stdout)
+        print(problem)
     if not options.unfinished and any(problem.startswith("Unfinished:") for problem in problems):
         print("--unfinished draws the unfinished runs.")
     print(f"Finished runs: {len(rows)}. Report: {out / 'report.md'}")

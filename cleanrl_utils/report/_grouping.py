@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -10,12 +9,11 @@ from typing import Any, NamedTuple
 
 from cleanrl_utils import config
 from cleanrl_utils.errors import require
+from cleanrl_utils.report import _provenance
 from cleanrl_utils.report._runs import EVALUATION_FLAG, Experiment, Result
-from cleanrl_utils.storage import _layout, _sources
 from cleanrl_utils.system import _console
 
 _SPEED_FLAGS = ("precision", "compile", "cuda_graphs", "cuda")  # they change no learning, yet people compare them
-_LIBRARIES = ("onefile-rl", "envpool", "ale-py")  # a release of these may change the games
 _MOST_FLAGS = 3
 _LONGEST_VALUE = 32
 
@@ -26,6 +24,13 @@ class Family(NamedTuple):
     name: str
     script: str
     algorithm: str
+
+
+class _Group(NamedTuple):
+    family: Family
+    method: dict[str, Any]
+    provenance: dict[str, str]  # as far as it differs within the family
+    runs: list[Result]
 
 
 def _split(runs: Iterable[Result], key: Callable[[Result], Any]) -> dict[Any, list[Result]]:
@@ -40,41 +45,58 @@ def group(runs: list[Result], options: argparse.Namespace) -> list[Experiment]:
     names = dict(options.name)
     folders = {_console.path(old).resolve(): old for old in names if _console.path(old).is_dir()}
     scripts: dict[str | None, str] = {}
-    used = set()
+    named_by: dict[Path, str | None] = {}  # the folder in --name that holds each run
 
     def family(run: Result) -> Family:
         """The innermost named folder gives the name. A script that was only renamed is still that script."""
         path = run.path.resolve()
-        old = next(filter(None, map(folders.get, (path, *path.parents))), None)
-        used.add(old)
+        named_by[run.path] = old = next(filter(None, map(folders.get, (path, *path.parents))), None)
         script = scripts.setdefault(run.code, run.script.name) if run.code else run.script.name
         return Family(names.get(old, str(run.flags["exp_name"])), script, run.algorithm)
 
-    groups = [
-        (key, method, members)
-        for key, relatives in _split(runs, family).items()
-        for method, members in _by_method(relatives, options.score)
-    ]
+    groups = []
+    for key, relatives in _split(runs, family).items():
+        is_pooled = all(named_by[run.path] for run in relatives)
+        for method, members in _by_method(relatives, options.score):
+            apart = [] if is_pooled else _provenance.differences(relatives)
+            groups += [_Group(key, method, *part) for part in _by_provenance(members, apart)]
     places = [run.path for run in runs]
-    groups.sort(key=lambda found: places.index(found[2][0].path))
-    labels = _tell_apart([(key, method) for key, method, _ in groups])
-    experiments = [_experiment(*label, members) for label, (_, _, members) in zip(labels, groups, strict=True)]
+    groups.sort(key=lambda found: places.index(found.runs[0].path))
+    labels = _tell_apart([(one.family, one.provenance | one.method) for one in groups])
 
-    _require_known("--name", names.keys() - used, experiments)
-    for experiment in experiments:
-        if experiment.name not in used:
-            experiment.name = names.get(experiment.name, experiment.name)
-    for name, count in Counter(experiment.name for experiment in experiments).items():
-        require(count == 1, f"--name: {count} experiments would be called {name!r}; give each its own name")
-    _require_known("--order", options.order, experiments)
+    used = set(named_by.values())
+    _require_known("--name", names.keys() - used, [label for label, _ in labels])
+    titles = [label if label in used else names.get(label, label) for label, _ in labels]
+    experiments = []
+    for title in dict.fromkeys(titles):
+        chosen = [i for i, other in enumerate(titles) if other == title]
+        first, *rest = (groups[i] for i in chosen)
+        require(
+            all(one.method == first.method for one in rest),
+            f"--name: {len(chosen)} experiments would be called {title!r}, and their flags differ; name them apart",
+        )
+        shared = {k: v for k, v in labels[chosen[0]][1].items() if all(labels[i][1].get(k) == v for i in chosen)}
+        experiments.append(_experiment(title, shared, [run for i in chosen for run in groups[i].runs]))
+    _require_known("--order", options.order, titles)
     order = [*options.order, *(experiment.name for experiment in experiments)]
     return sorted(experiments, key=lambda experiment: order.index(experiment.name))
 
 
-def _require_known(flag: str, names: Iterable[str], experiments: list[Experiment]) -> None:
-    known = [experiment.name for experiment in experiments]
+def _require_known(flag: str, names: Iterable[str], known: list[str]) -> None:
     for name in names:
         require(name in known, "\n  ".join([f"{flag}: there is no experiment {name!r}. There are:", *known]))
+
+
+def _by_provenance(runs: list[Result], keys: list[str]) -> list[tuple[dict[str, str], list[Result]]]:
+    """A key that does not apply to a run, as with another environment's module, parts it from the others only if
+    those differ among themselves.
+    """
+    splitting = _provenance.differences(runs)
+    parts = _split(runs, lambda run: tuple(run.provenance.get(key) for key in keys if key in splitting))
+    return [
+        ({key: run.provenance[key] for run in part for key in keys if key in run.provenance}, part)
+        for part in parts.values()
+    ]
 
 
 def _by_method(runs: list[Result], score: str) -> list[tuple[dict[str, Any], list[Result]]]:
@@ -84,7 +106,7 @@ def _by_method(runs: list[Result], score: str) -> list[tuple[dict[str, Any], lis
     if score != "training":
         names.add(EVALUATION_FLAG)
     defaults: dict[str, Any] = {}
-    for run in sorted(runs, key=lambda run: (run.path / _layout.CONFIG).stat().st_mtime):
+    for run in sorted(runs, key=lambda run: run.recency):
         defaults = run.config.get("defaults", {}) | defaults
 
     def method(run: Result) -> dict[str, Any]:
@@ -124,7 +146,7 @@ def _by_origin(runs: list[Result]) -> list[tuple[dict[str, Any], list[Result]]]:
 
 
 def _tell_apart(groups: list[tuple[Family, dict[str, Any]]]) -> list[tuple[str, dict[str, Any]]]:
-    """For each family and its flags: a label, and all that differs from the others of its name."""
+    """For each family and its settings: a label, and all that differs from the others of its name."""
     found, seen = [], Counter[str]()
     for family, method in groups:
         namesakes = {other for other, _ in groups if other.name == family.name}
@@ -133,6 +155,8 @@ def _tell_apart(groups: list[tuple[Family, dict[str, Any]]]) -> list[tuple[str, 
         settings = {
             name: value for name, value in flags.items() if any(one.get(name, "absent") != value for one in methods)
         }
+        if "precision" in settings:  # a grid's own flag says it already
+            settings.pop("bf16", None)
         shown = list(settings) if len(settings) <= _MOST_FLAGS else _enough(list(settings), methods)
         words = [family.name, *(f"{name}={_short(settings[name])}" for name in shown)]
         if len(shown) < len(settings):
@@ -181,15 +205,14 @@ def settle(experiment: Experiment, readable: set[Path], problems: list[str]) -> 
     """Keep the `readable` runs. A seed that was run twice is not two samples: the later run counts."""
     latest: dict[tuple[str, int], Result] = {}
     runs = [run for run in experiment.runs if run.path in readable]
-    for run in sorted(runs, key=lambda run: (run.path / _layout.SUMMARY).stat().st_mtime, reverse=True):
+    for run in sorted(runs, key=lambda run: run.recency, reverse=True):
         kept = latest.setdefault((run.game, run.flags["seed"]), run)
         if kept is not run:
             others = [config.flag(name) for name in _SPEED_FLAGS if run.flags.get(name) != kept.flags.get(name)]
-            if run.code != kept.code:
-                others.insert(0, "code")
-            line = f"{run.path} has the same learning flags and seed as the later {kept.path}"
-            remedy = f"which has other {' and '.join(others)}; compare them with --name FOLDER NAME"
-            problems.append(f"Warning: left out: {line}, {remedy}" if others else f"Left out: {line}")
+            others += _provenance.differences([run, kept])
+            line = f"Left out: {run.path} has the same learning flags and seed as the later {kept.path}"
+            remedy = f", which has other {' and '.join(others)}; to compare them, give each folder its own --name"
+            problems.append(line + remedy if others else line)
     experiment.games = _split((latest[slot] for slot in sorted(latest)), lambda run: run.game)
 
     unfinished, experiment.unfinished = [run for run in experiment.unfinished if run.path in readable], []
@@ -199,40 +222,3 @@ def settle(experiment: Experiment, readable: set[Path], problems: list[str]) -> 
             experiment.unfinished.append(run)
         else:
             problems.append(f"Not drawn: {run.path} has another protocol than the rest of {experiment.name}")
-
-
-def warnings(experiment: Experiment) -> list[str]:
-    """What differs between runs that are pooled, other than their seeds and games."""
-    lines = []
-
-    def compare(what: str, key: Callable[[Result], object], example: Callable[[Result], object]) -> None:
-        kinds = list(_split(filter(key, experiment.runs), key).values())
-        if len(kinds) > 1:
-            listed = [
-                f"{example(kind[0])} and {len(kind) - 1} more" if kind[1:] else str(example(kind[0])) for kind in kinds
-            ]
-            shown = "; ".join(listed if len(listed) < 5 else [*listed[:3], "and others"])
-            lines.append(f"Warning: {experiment.name} pools runs of different {what}: {shown}")
-
-    def releases(run: Result) -> str:
-        return ", ".join(
-            f"{name} {number}" for name, number in run.config.get("versions", {}).items() if name in _LIBRARIES
-        )
-
-    def precision(run: Result) -> str:
-        used = re.search("fp32|tf32|bf16", run.config.get("device", ""))
-        return used[0] if used else run.flags.get("precision") or "fp32"
-
-    def origin(run: Result) -> object:
-        return run.flags.get("load_model")
-
-    compare("code", lambda run: run.code, lambda run: run.script)
-    compare("releases", releases, lambda run: f"{releases(run)} in {run.path}")
-    compare("precisions", precision, lambda run: f"{precision(run)} in {run.path}")
-    compare("starting models", origin, origin)
-    for run in experiment.runs:
-        for name, source in _sources.collect(run.script, run.flags["env_id"]).items() if run.code else ():
-            for step, path in _sources.earlier_versions(run.path / name):
-                if step and _sources.digest(path.read_bytes()) != _sources.digest(source):
-                    lines.append(f"Warning: {run.path} was resumed with other code; it began with {path.name}")
-    return lines

@@ -43,7 +43,7 @@ class Result:
     finished: bool = True
     variant: Mapping[str, str] = field(default_factory=dict)  # in a sweep's grid
     config: Mapping[str, Any] = field(default_factory=dict)
-    code: str | None = None  # a digest of the folder's copy of the script and its modules
+    provenance: Mapping[str, str] = field(default_factory=dict)
     evaluated: Series | None = None
     held_out: Series | None = None
     bounds: tuple[float, float] | None = None  # from --reference-scores
@@ -52,6 +52,17 @@ class Result:
     @property
     def script(self) -> Path:
         return _layout.script_copy(self.path, dict(self.config))
+
+    @property
+    def code(self) -> str | None:
+        """A digest of the script and its modules."""
+        code = self.provenance.get("code")
+        return None if code == "unknown" else code
+
+    @property
+    def recency(self) -> tuple[float, str]:
+        """From the run's own records, since copying a folder changes the times of its files."""
+        return self.summary.get("finished_at") or _layout.last_start(self.path), self.config["run_name"]
 
     @property
     def suite(self) -> _suites.Suite:

@@ -56,8 +56,10 @@ class Sections:
         out: Path,
         options: argparse.Namespace,
         matches: Sequence[Match],
-        caveats: Sequence[str] = (),
+        pooled: Sequence[str],
+        caveats: Sequence[str],
     ) -> None:
+        self._pooled = "".join(f" {line}." for line in pooled)
         self._caveats = "".join(f" {caveat}." for caveat in caveats)  # in the captions, which travel to the paper
         self._experiments, self._rows, self._matches = experiments, rows, matches
         self._out, self._options = out, options
@@ -71,6 +73,7 @@ class Sections:
         self.latex: list[str] = []
 
     def _table(self, label: str, caption: str, header: list[str], body: list[list[str]]) -> None:
+        caption += self._pooled
         self.markdown += [markdown.escape(caption), markdown.table(header, body)]
         for table in latex_tables(caption, header, body, self._options.width):
             self._labels[label] += 1

@@ -14,11 +14,9 @@ from tqdm import tqdm
 
 from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.report import _baselines, _grouping
-from cleanrl_utils.report._runs import BINS, MOST_POINTS, PROTOCOL_FLAGS, Experiment, Result, Series
-from cleanrl_utils.storage import _layout, _logs, _sources, _sweeps
-
-__all__ = ["PROTOCOL_FLAGS", "Experiment", "Result", "load"]
+from cleanrl_utils.report import _baselines, _grouping, _provenance
+from cleanrl_utils.report._runs import BINS, MOST_POINTS, Experiment, Result, Series
+from cleanrl_utils.storage import _layout, _logs, _sweeps
 
 _FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError)  # of one damaged run; UsageError is a ValueError
 _EVALUATION_KINDS = {"global_step": int, "split": object, "return": float}
@@ -40,7 +38,7 @@ def _load(options: argparse.Namespace, condensed: bool = False) -> tuple[list[Ex
     readable = set()
     for run in _with_bar(runs, "Reading"):
         try:
-            _read_episodes(run, problems)
+            _read_episodes(run)
             if condensed:
                 _condense(
                     run, [options.last_steps, _baselines.window(run) if options.baselines else None], options.bins
@@ -55,7 +53,6 @@ def _load(options: argparse.Namespace, condensed: bool = False) -> tuple[list[Ex
             problems.append(f"Unreadable: {run.path} ({error})")
     for experiment in experiments:
         _grouping.settle(experiment, readable, problems)
-        problems += _grouping.warnings(experiment)
     return [experiment for experiment in experiments if experiment.games or experiment.unfinished], problems
 
 
@@ -99,17 +96,16 @@ def _run(place: _sweeps.Place, summary: dict[str, float] | None) -> Result:
         variant=place.variant,
         config=saved,
     )
-    if run.script.is_file():
-        run.code = _sources.digest(*_sources.collect(run.script, flags["env_id"]).values())
     numbers = {"global_step": run.summary["global_step"], "wall_time": run.summary["wall_time"]}
     numbers |= {"evaluation": run.evaluation_score() or 0, "held-out score": run.evaluation_score(held_out=True) or 0}
     for name, value in numbers.items():
         is_number = isinstance(value, int | float) and math.isfinite(value)
         require(is_number, f"{place.path / _layout.SUMMARY} has {value} as its {name}")
+    run.provenance = _provenance.of(run)
     return run
 
 
-def _read_episodes(run: Result, problems: list[str]) -> None:
+def _read_episodes(run: Result) -> None:
     path = run.path / _layout.EPISODES
     table = _logs.read(path)
     is_torn = run.finished and path.read_bytes().endswith(b"\0")
@@ -122,22 +118,13 @@ def _read_episodes(run: Result, problems: list[str]) -> None:
     run.steps, run.returns, run.seconds = table["global_step"], table["return"], table["wall_time"]
     if not run.finished and len(table):
         run.summary = {"global_step": int(run.steps[-1]), "wall_time": float(run.seconds.max())}
-    if (logged := run.summary.get("logged_episodes", len(table))) != len(table):
-        problems.append(
-            f"Warning: {path} has {len(table):,} episodes where the run logged {logged}; its scores are of those it has"
+    if run.finished:
+        logged = run.summary.get("logged_episodes")
+        if logged is None:  # the first releases kept no count
+            logged = len(_logged(run, "charts/episodic_return")[0]) or len(table)
+        require(
+            logged == len(table), f"{path} has {len(table):,} episodes where the run logged {logged}; put back a copy"
         )
-    elif _ends_early(run):
-        problems.append(
-            f"Warning: {path} ends at step {run.steps[-1]:,} of {run.summary['global_step']:,}; "
-            "a spreadsheet or a copy may have cut it short"
-        )
-
-
-def _ends_early(run: Result) -> bool:
-    """Whether the episodes stop far sooner than their pace explains, as when a spreadsheet has cut off the rest."""
-    return len(run.steps) > 100 and run.summary["global_step"] - run.steps[-1] > max(
-        10 * np.diff(run.steps, prepend=0).max(), run.summary["global_step"] / 100
-    )
 
 
 def _condense(run: Result, windows: Iterable[int | None], bins: int = BINS) -> None:

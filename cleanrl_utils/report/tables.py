@@ -32,7 +32,7 @@ def run_rows(experiments: list[Experiment], score: str, last_steps: int | None) 
                 | {"steps": run.summary["global_step"], "wall_time": run.summary["wall_time"], "run_dir": str(run.path)}
                 | {
                     "eval_epsilon": run.flags.get("eval_epsilon"),
-                    "code": run.code and f"#{run.code}",
+                    "code": run.code,
                 }
             )
     return rows

@@ -7,6 +7,7 @@ import errno
 import math
 import shlex
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -22,7 +23,7 @@ from cleanrl_utils import config, contract, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.envs import _seeded
 from cleanrl_utils.errors import Diverged, RunError, Stopped, UsageError, require
-from cleanrl_utils.run import _audit, tracking
+from cleanrl_utils.run import _audit, _wrappers, tracking
 from cleanrl_utils.run._checkpoints import Checkpoints, Parts, statistics_in
 from cleanrl_utils.run.progress import _Metrics
 from cleanrl_utils.storage import _layout
@@ -64,6 +65,7 @@ class Run:
         self._shapes: dict[str, Any] = {}
         self._checkpoints: Any = None
         self._results: Any = None
+        self._first_model: Any = None
         self._has_ranks = not distributed._is_alone()
         self._is_training = self._has_looped = False
         self._vector_steps = 0
@@ -76,9 +78,13 @@ class Run:
             stack.callback(self._folder.release)
             self._folder.path, self.name, self.finished, self._state = distributed.on_main(self._claim)
             if self.args.load_model and not self._state and not self.finished:
-                from cleanrl_utils.run import _results
+                from cleanrl_utils.run._first_model import FirstModel
 
-                self._first_model = _results.first_model(self._folder)
+                self._first_model = FirstModel(self._folder, self._script)
+                self._folder.origin = self._first_model.origin()
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.accelerator.threads)
+            stack.enter_context(seeding.seeded(self.args.seed, self.accelerator.device))
             self._cleanup = stack.pop_all()
         vars(self.count).update(self._state["counters"] if self._state else {})
         if self.finished:
@@ -87,7 +93,6 @@ class Run:
                 self.say("Its evaluation stays as it was; cleanrl_utils.enjoy plays it under other flags.")
             if self.args.upload_model:
                 self.say(f"To upload it: python -m cleanrl_utils.huggingface {shlex.quote(str(self.path))}")
-        seeding.seed_everything(self.args.seed)
         return self
 
     def _claim(self) -> tuple[Path, str, bool, dict[str, Any] | None]:
@@ -105,7 +110,7 @@ class Run:
         if args.upload_model and not folder.finished:
             from cleanrl_utils import huggingface
 
-            huggingface.check_access(args.hf_entity)
+            huggingface.announce(args, folder.run_id, list(folder._sources))
         return folder.path, folder.name, folder.finished, folder.state
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
@@ -158,27 +163,22 @@ class Run:
         seeds, video_name = self._env_seeds(), self.name if self.args.capture_video and self.is_main else None
         self._envs = self._games.enter_context(closing(self._script.make_envs(self.args, seeds, video_name)))
         _audit.require_fit_games(self._envs, len(seeds))
+        if not self._state:
+            _wrappers.require_fixed_observations(lambda: self._script.make_envs(self.args, [0]), self._envs)
         return _seeded(self._envs, seeds)
 
     def make_network(self, envs: Any) -> Any:
-        """The script's `make_network`, on the device and with any `--load-model`."""
-        self._network = network = self._script.make_network(self.args, envs).to(self.accelerator.device)
-        self._envs, self._shapes = self._envs or envs, _audit.shapes_of(network)
-        self._load_model(network)
+        """The script's `make_network`, on the device. The first one is the model, and gets any `--load-model`."""
+        network = self._script.make_network(self.args, envs).to(self.accelerator.device)
+        if self._network is None:
+            self._network, self._envs, self._shapes = network, self._envs or envs, _audit.shapes_of(network)
+            if self._first_model:
+                self.accelerator.notes += self._first_model.load_weights(network, self._envs)
         return network
 
     def _env_seeds(self) -> list[int]:
         """The seeds of this rank's games."""
         return distributed.share(seeding.derive(self.args.seed, self.args.num_envs, "training", self.count.global_step))
-
-    def _load_model(self, network: nn.Module) -> None:
-        """Apply `--load-model`, unless a checkpoint is about to replace the weights."""
-        if hasattr(self, "_first_model"):
-            from cleanrl_utils.run import _results
-
-            self.accelerator.notes += _results.load_model(
-                network, self._first_model, self._folder, self._script, self._envs
-            )
 
     def start(self, total_steps: int, **parts: Any) -> None:
         """Restore `parts` if there is a checkpoint, and open the logs. They are all that changes as the agent learns.
@@ -195,10 +195,13 @@ class Run:
         self._look_over(caller)
         distributed.on_main(lambda: self._try_agent(checkpoints))
         checkpoints.restore(state)
+        if self._first_model:
+            self._first_model.load_reward_statistics(parts)
         self._checkpoints = checkpoints
         distributed.on_main(self._open_logs)
         step, episodes = self.count.global_step, self._folder.episodes
         self._metrics = checkpoints.metrics = _Metrics(step, total_steps, state.get("seconds", {}), episodes, self.logs)
+        self._metrics.episodes = state.get("episodes", len(episodes))  # so that a report sees if rows were lost
         if self.logs:
             self._cleanup.callback(self._metrics.progress.close)
         self._state, self._folder.state, self._folder.episodes, self._is_training = None, None, [], True
@@ -225,7 +228,7 @@ class Run:
 
     def _open_logs(self) -> None:
         folder, step = self._folder, self.count.global_step
-        new_config, mirror = folder.new_config(str(self.accelerator)), None
+        new_config, mirror = folder.new_config(str(self.accelerator), step), None
         if self.args.track:
             from cleanrl_utils.run._wandb import WandbMirror
 
@@ -282,6 +285,8 @@ class Run:
             number = int(distributed.concatenate(np.array([number])).max())
         if number:
             self._save(self._checkpoints.copy or self._checkpoints.export())
+            if self._results:
+                self._results.catch_up()
             self.say(f"Stopped. {self._way_back()}")
             raise Stopped(number)
 
@@ -343,6 +348,7 @@ class Run:
         self.logs.flush()
         seconds = self._metrics.seconds
         totals = {"wall_time": seconds.total(), "seconds": seconds, "logged_episodes": self._metrics.episodes}
+        totals["finished_at"] = time.time()
         totals["training_return"] = self._metrics.progress.recent_return()
         if self.logs.mirror and totals["training_return"] is not None:
             self.logs.mirror.log({"training_return": totals["training_return"]}, self.count.global_step)
@@ -353,4 +359,4 @@ class Run:
         if self.args.upload_model:
             from cleanrl_utils import huggingface
 
-            self.say(f"Uploaded: {huggingface.upload_run(self.path)}")
+            self.say(f"Uploaded: {huggingface.upload_run(self.path, public=getattr(self.args, 'public', False))}")

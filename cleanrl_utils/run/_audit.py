@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils import config, contract, seeding
-from cleanrl_utils.envs import _layers
 from cleanrl_utils.errors import Diverged, Stopped, UsageError, require
 from cleanrl_utils.evals import _act, _finite_outputs, playing
 from cleanrl_utils.storage import _state
@@ -42,17 +41,12 @@ def require_fit_games(envs: Any, count: int) -> None:
         "make_envs must give games that reset in the same step, or each reset would pass for a transition; "
         "pass autoreset_mode=gym.vector.AutoresetMode.SAME_STEP",
     )
-    require(
-        not any("obs_rms" in vars(layer) for layer in _layers(envs)),
-        "NormalizeObservation's statistics would be missing from the model, so evaluation would see other inputs; "
-        "keep them in buffers of the network",
-    )
 
 
 def network_first(parts: dict[str, Any], network: nn.Module | None, shapes: Any) -> dict[str, Any]:
     """`parts` in the order of a checkpoint, once it is sure that `enjoy` can build the network again."""
     name = next((name for name, part in parts.items() if getattr(part, "_orig_mod", part) is network), "")
-    require(name, "pass run.start the network that run.make_network gave, which is the one that is saved and played")
+    require(name, "pass run.start the first network that run.make_network gave, since that one is saved and played")
     require(
         shapes_of(parts[name]) == shapes,
         f"{name} was changed after make_network, so its model could not be loaded again; make the change there",
@@ -98,7 +92,7 @@ class Trial:
             outputs.extend(leaf.float().cpu().numpy().tobytes() for leaf in _tensors(output))
 
         with playing(self.network) as device, nn.modules.module.register_module_forward_hook(note):
-            seeding.seed_everything(0)
+            seeding.seed_everything(0, device)
             self.space.seed(0)
             policy = self.script.make_policy(self.args, self.network, list(range(counts[0])))
             for step, count in enumerate(counts):
@@ -149,10 +143,10 @@ class Trial:
                     )
 
     def _depends_on(self, given: dict[str, Any], name: str, value: Any) -> bool:
-        with playing(self.network), contextlib.suppress(Exception):  # it takes no such thing
-            seeding.seed_everything(0)
+        with playing(self.network) as device, contextlib.suppress(Exception):  # it takes no such thing
+            seeding.seed_everything(0, device)
             without = self.network(**given)[0]
-            seeding.seed_everything(0)
+            seeding.seed_everything(0, device)
             first = self.network(**given | {name: value})[0]
             return first.shape == without.shape and first.dtype == without.dtype and not torch.equal(first, without)
         return False

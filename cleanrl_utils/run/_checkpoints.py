@@ -16,9 +16,8 @@ from cleanrl_utils.envs import _layers
 from cleanrl_utils.errors import Diverged, RunError, require
 from cleanrl_utils.ring import Ring
 from cleanrl_utils.run.progress import _Metrics
-from cleanrl_utils.storage import _layout, _state, checkpoint
+from cleanrl_utils.storage import _attributes, _layout, _state, checkpoint
 from cleanrl_utils.storage.run_folder import RunFolder
-from cleanrl_utils.system._console import say
 
 IN_PLACE = (Tensor, np.ndarray, torch.Generator, np.random.Generator, deque, Ring)
 REWARDS_ONLY = (
@@ -88,16 +87,6 @@ class Parts:
     def network(self) -> nn.Module:
         return next(iter(self.now().values()))
 
-    def numbers(self) -> dict[str, float]:
-        """The plain numbers that the parts and their layers hold, which `state_dict` may or may not give."""
-        return {
-            f"{prefix}.{name}": float(value)
-            for key, part in self.now().items()
-            for prefix, holder in (part.named_modules(prefix=key) if isinstance(part, nn.Module) else [(key, part)])
-            for name, value in getattr(holder, "__dict__", {}).items()
-            if isinstance(value, int | float | np.number) and name != "training" and not name.startswith("_")
-        }
-
     def oversights(self, frame: FrameType, envs: Any) -> Iterator[str]:
         """Those of that function's variables that a resume or an evaluation would lack, in words."""
         parts = self.now()
@@ -150,7 +139,7 @@ class Checkpoints:
         self._saved_at = time.perf_counter()
         self._minutes = folder.args.checkpoint_minutes if distributed.rank() == 0 else 0
 
-        fresh, self._first_numbers = _state.live(parts.now()), parts.numbers()
+        fresh, self._first_attributes = _state.live(parts.now()), _attributes.read(parts.now())
         _state.encode({"parts": fresh})  # refuses what could not be saved
         # A ring goes on changing, and is too large to copy.
         self._can_copy = not any(isinstance(leaf, Ring) for _, leaf in _state.leaves(fresh))
@@ -161,14 +150,12 @@ class Checkpoints:
         if state:
             self.store.load(state, self.parts.now())
             self.saved_step, self.results = step, {key: state.get(key, value) for key, value in self.results.items()}
-            restored = self.parts.numbers()
-            for name, value in state.get("numbers", {}).items():
-                if restored.get(name) != value:
-                    say(f"warning: `{name}` was {value:g}, and starts again; to keep it, add it to its state_dict.")
+            _attributes.restore(self.parts.now(), state.get("numbers", {}))
         if state and len(state["random"]) == ranks:
             seeding.set_states(state["random"][distributed.rank()], self.device)
         elif state or ranks > 1:  # the ranks began with the same weights, and must now draw apart
-            seeding.seed_everything(seeding.derive(self.folder.args.seed, ranks, "rank", step)[distributed.rank()])
+            seeds = seeding.derive(self.folder.args.seed, ranks, "rank", step)
+            seeding.seed_everything(seeds[distributed.rank()], self.device)
 
     def mark(self) -> None:
         if self.count.global_step < self._marked_step:
@@ -187,7 +174,7 @@ class Checkpoints:
             self._require_one_agent()
         return {
             "parts": checkpoint.export(self.parts.now()),
-            "numbers": dict(self.parts.numbers().items() - self._first_numbers.items()),
+            "numbers": self.changed_attributes(),
             "counters": dict(vars(self.count)),
             "random": randoms,
             "seconds": dict(self.metrics.seconds),
@@ -195,6 +182,9 @@ class Checkpoints:
             "log_sizes": logs.sizes() if logs else {},
             **self.results,
         }
+
+    def changed_attributes(self) -> dict[str, Any]:
+        return dict(sorted(_attributes.read(self.parts.now()).items() - self._first_attributes.items()))
 
     def _require_one_agent(self) -> None:
         for name, part in self.parts.now().items() if distributed.size() > 1 else ():

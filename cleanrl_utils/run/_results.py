@@ -1,27 +1,23 @@
-"""A run's models and evaluations, along its way and at its end; and the model that it starts from.
+"""A run's models and evaluations, along its way and at its end.
 
 The checkpoint holds the evaluations and the best model, so `evaluations.csv` and that snapshot are only its copies.
 """
 
 import contextlib
-import dataclasses
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from cleanrl_utils import config, distributed
-from cleanrl_utils.envs import _suites
-from cleanrl_utils.errors import Diverged, UsageError, require
+from cleanrl_utils import config
+from cleanrl_utils.errors import Diverged, UsageError
 from cleanrl_utils.evals import Evaluation, _loop
-from cleanrl_utils.run._audit import Trial, explaining
+from cleanrl_utils.run._audit import explaining
 from cleanrl_utils.run._checkpoints import Checkpoints
 from cleanrl_utils.run.tracking import Logs
-from cleanrl_utils.storage import _layout, _sources, models
+from cleanrl_utils.storage import _attributes, _layout, _sources, _state, models
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import files
 from cleanrl_utils.system._console import say
@@ -38,6 +34,7 @@ class Results:
         self.checkpoints, self.script = checkpoints, script
         self.folder, self.count, self.args = checkpoints.folder, checkpoints.count, checkpoints.folder.args
         self._snapshot_step = self.count.global_step
+        self._unwritten: dict[str, bytes | None] = {}
         self._terms = {
             name: value for name, value in config.plain_flags(self.args).items() if name in models._EVALUATION_FLAGS
         }
@@ -57,7 +54,9 @@ class Results:
                 "snapshot": snapshot,
                 "flags": label["flags"] | self._terms,
             }
-        network = self.checkpoints.parts.network
+        parts, network = self.checkpoints.parts.now(), self.checkpoints.parts.network
+        label["attributes"] = _attributes.of_part(self.checkpoints.changed_attributes(), next(iter(parts)))
+        label["reward_statistics"] = _attributes.reward_statistics(_state.live(parts))
         return models._serialized(network, **label, step=self.count.global_step, player=_player(self.folder))
 
     def _is_ours(self, path: Path) -> bool:
@@ -71,11 +70,20 @@ class Results:
         return False
 
     def _try_writing(self, contents: dict[str, bytes | None]) -> None:
-        self.logs.flush()  # which follows a folder that has moved
+        """What cannot be written waits in memory, for the next snapshot, evaluation or the run's end."""
+        self._unwritten |= contents
         try:
-            self.folder._store(contents, self._is_ours)
+            self.catch_up()
         except OSError as error:
-            say(f"warning: cannot write {' or '.join(contents)} ({error.strerror}); training goes on.")
+            say(
+                f"warning: cannot write {' or '.join(self._unwritten)} ({error.strerror}); training goes on, and will retry."
+            )
+
+    def catch_up(self) -> None:
+        self.logs.flush()  # which follows a folder that has moved
+        for name in reversed(list(self._unwritten)):  # newest first, so that one failure holds up no later file
+            self.folder._store({name: self._unwritten[name]}, self._is_ours)
+            del self._unwritten[name]
 
     def _copies(self) -> dict[str, bytes | None]:
         history = self.checkpoints.results["history"]
@@ -153,6 +161,7 @@ class Results:
             replay = _layout.newest_video(_layout.VIDEOS / video_name) if video_name else None
         folder._store(self._copies(), self._is_ours)
         folder._publish({_layout.REPLAY: replay.read_bytes() if replay else None})
+        self.catch_up()
         if best := self.checkpoints.results["history"]["best"]:
             say(f"Best model: from step {best['step']:,}, with a mean return of {best['score']:.2f}")
         return evaluation.as_dict() if evaluation else None
@@ -171,67 +180,3 @@ def _table(evaluations: list[dict[str, Any]]) -> bytes:
 
 def _player(folder: RunFolder) -> str | None:
     return _sources.player(folder._sources.get(folder.script.name, b""))
-
-
-@contextlib.contextmanager
-def _suggesting_transfer(args: Any) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        if hasattr(args, "transfer") and "not finite" not in str(error):
-            raise UsageError(f"{error}.\n--transfer loads the tensors that fit.") from None
-        raise
-
-
-def first_model(folder: RunFolder) -> models.Model:
-    """That of `--load-model`. Rank 0 reads for all, since a run folder may still be training."""
-    args = folder.args
-    model = distributed.on_main(lambda: models.read(args.load_model))
-    if not getattr(args, "transfer", False):
-        with _suggesting_transfer(args):
-            models.require_made_for(model, folder.algorithm, args.env_id)
-    return model
-
-
-def load_model(network: nn.Module, model: models.Model, folder: RunFolder, script: Any, envs: Any) -> list[str]:
-    """Apply `--load-model`, and say what it did."""
-    args = folder.args
-    notes = [f"Starting from {models._which(model)} in {args.load_model}."]
-    notes.append("Only its weights are loaded: the optimiser, the schedules and any scale of the rewards start again.")
-    if getattr(args, "transfer", False):
-        notes.append(models._transfer_into(network, model))
-        suite, game = _suites.identify(trained_on := str(model.flags.get("env_id", args.env_id)))
-        if (suite, game) != _suites.identify(args.env_id) and suite is not _suites.PROCGEN:
-            notes.append(f"warning: it learned {trained_on}, where the same numbers may stand for other actions.")
-        if others := _flags_that_matter(script, args, model._replace(weights=network.state_dict()), envs):
-            notes.append(f"warning: its weights computed something else there, with {others}.")
-        return notes
-    with _suggesting_transfer(args):
-        models.load_into(network, model)
-        others = _flags_that_matter(script, args, model, envs)
-        require(not others, f"{model.path} is from another network, made with {others}")
-    players = {model.label.get("player"), _player(folder)}
-    if len(players - {None}) > 1 and not all(map(models._is_stock, players)):
-        notes.append(
-            "warning: that model was trained with other code for its network, policy or games than this script's."
-        )
-    return notes
-
-
-def _flags_that_matter(script: Any, args: Any, model: models.Model, envs: Any) -> str:
-    """Those of the model's flags under which its weights compute something else, though every shape may fit."""
-
-    def outputs(**flags: Any) -> Any:
-        with torch.random.fork_rng(devices=[]), contextlib.suppress(UsageError):
-            torch.manual_seed(0)
-            network = script.make_network(dataclasses.replace(args, **config._typed_flags(type(args), flags)), envs)
-            models.load_into(network, model)
-            return Trial(script, args, network, envs).outputs(2)
-
-    ours, own_outputs = config._learning_flags_of(args), outputs()
-    differing = {
-        name: value for name, value in model.flags.items() if ours.get(name, value) != value and name != "seed"
-    }
-    return config.command_line(
-        [], {name: value for name, value in differing.items() if outputs(**{name: value}) != own_outputs}
-    )

@@ -51,6 +51,12 @@ def last_start(folder: Path) -> int:
     return max((int(path.name.split(".")[3]) for path in event_files(folder)), default=0)
 
 
+def starts(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The step, budget, device and library versions of each start of a run. Earlier releases kept only the last."""
+    last = {"step": 0, "total": config["args"]["total_timesteps"], "device": config.get("device", "")}
+    return config.get("starts") or [last | {"versions": config.get("versions", {})}]
+
+
 def script_copy(folder: Path, config: dict[str, Any]) -> Path:
     return folder / Path(config["script"]).name
 

@@ -60,7 +60,7 @@ def read(path: Path, kinds: Kinds = EPISODE, last: int = 0) -> np.ndarray:
         if (table[key][:-1] <= table[key][1:]).all() and '"' not in rows:
             return table[list(kinds)]
     try:
-        table = np.array(_values(_cells(text, kinds), kinds), list(kinds.items()))
+        table = np.array(_values(*_cells(text, kinds), kinds), list(kinds.items()))
     except _BadCell as error:
         raise UsageError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
     except csv.Error as error:
@@ -72,8 +72,8 @@ class _BadCell(Exception):
     """Its arguments are the line's number, and what is wrong there."""
 
 
-def _cells(text: str, kinds: Kinds) -> dict[int, list[str]]:
-    """The wanted cells of each row that has any, by line. The header is the line that names the most columns."""
+def _cells(text: str, kinds: Kinds) -> tuple[dict[int, list[str]], str]:
+    """The wanted cells of each row that has any, by line, and their separator. The header names the most columns."""
     lines = text.splitlines(keepends=True)
     candidates = [
         (number, separator, ["_".join(name.lower().split()) for name in row])
@@ -96,15 +96,16 @@ def _cells(text: str, kinds: Kinds) -> dict[int, list[str]]:
         wanted = [row[place].strip(' \t"') for place in places]
         if any(wanted) and (row[max(places)].strip() or lines[number - 1].endswith("\n")):
             cells[number] = wanted
-    return cells
+    return cells, separator
 
 
-def _values(cells: dict[int, list[str]], kinds: Kinds) -> list[tuple[Any, ...]]:
+def _values(cells: dict[int, list[str]], separator: str, kinds: Kinds) -> list[tuple[Any, ...]]:
     """A file writes all its numbers one way. Where a column of whole numbers would show thousands separators, marks
-    are taken for those only if nothing else fits.
+    are taken for those only if nothing else fits. Commas between cells show that a point is the decimal mark.
     """
     faults, decimal_commas = [], [_way(",", "")] if int in kinds.values() else []
-    for ways in ([float], decimal_commas, [_way(".", ","), _way(",", ".")]):
+    points: list[Any] = [float] if separator == "," or int in kinds.values() else []
+    for ways in (points, decimal_commas, [_way(".", ","), _way(",", ".")]):
         readings = []
         for way in ways:
             try:
@@ -164,6 +165,19 @@ def tags(paths: list[Path]) -> set[str]:
     """Those of the scalars near the end of each file."""
     events = (event for path in paths for event in _events(_end_of(path, RECENT_BYTES), b""))
     return {value.tag for event in events for value in event.summary.value if _scalar(value) is not None}
+
+
+def curves_only(path: Path) -> bytes:
+    """An event file without its text, images and graphs, which may hold paths."""
+    data, start, kept = path.read_bytes(), 0, []
+    while (end := start + _HEAD + int.from_bytes(data[start : start + 8], "little") + 4) <= len(data):
+        with contextlib.suppress(DecodeError):  # as after a power cut
+            event = Event.FromString(data[start + _HEAD : end - 4])
+            is_curve = event.summary.value and None not in map(_scalar, event.summary.value)
+            if is_curve or event.HasField("file_version"):
+                kept.append(data[start:end])
+        start = end
+    return b"".join(kept)
 
 
 def _end_of(path: Path, size: int | None) -> bytes:

@@ -3,6 +3,7 @@
 import ast
 import functools
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -23,12 +24,13 @@ from cleanrl_utils.system._console import say
 Sources = dict[str, bytes]  # by path from the script's folder, the script first
 
 
-def collect(script: Path, env_id: str = "", *folders: Path) -> Sources:
+def collect(script: Path, env_id: str = "", *folders: Path, step: float | None = None) -> Sources:
     """Found by reading the imports, those inside functions too. Nothing is run.
 
     The module of an id such as `my_game:MyGame-v0` counts as imported. It may also be in one of `folders`.
+    In a run folder, `step` asks for the versions that trained that step.
     """
-    sources = {script.name: _as_imported(script, script.stem)}
+    sources = {script.name: _as_imported(_at(script, step), script.stem)}
     waiting = [(script.parent, _imports(sources[script.name], ()))]
     if ":" in env_id:
         game = _imports(f"import {env_id.partition(':')[0]}".encode(), ())
@@ -39,9 +41,13 @@ def collect(script: Path, env_id: str = "", *folders: Path) -> Sources:
         for module in modules:
             for path in (Path(*module, "__init__.py"), Path(*module).with_suffix(".py")):
                 if module[0] != "cleanrl_utils" and path.as_posix() not in sources and (root / path).is_file():
-                    sources[path.as_posix()] = source = _as_imported(root / path, ".".join(module))
+                    sources[path.as_posix()] = source = _as_imported(_at(root / path, step), ".".join(module))
                     waiting.append((root, _imports(source, path.parent.parts)))
     return sources
+
+
+def _at(path: Path, step: float | None) -> Path:
+    return next((version for until, version in earlier_versions(path) if until >= step), path) if step else path
 
 
 def _as_imported(path: Path, name: str) -> bytes:
@@ -88,9 +94,23 @@ def signed(sources: Sources) -> list[bytes]:
 
 def earlier_versions(path: Path) -> list[tuple[int, Path]]:
     """Those that a run keeps of a file that was edited, each after the step until which it trained."""
-    pattern = re.escape(path.stem) + r"\.before-step-(\d+)(-\d+)?\.py"
+    pattern = re.escape(path.stem) + r"\.before-step-(\d+)(?:-(\d+))?\.py"
     matches = {other: re.fullmatch(pattern, other.name) for other in path.parent.iterdir()}
-    return sorted((int(match[1]), other) for other, match in matches.items() if match)
+    found = sorted((int(match[1]), int(match[2] or 1), other) for other, match in matches.items() if match)
+    return [(step, other) for step, _, other in found]
+
+
+def stages(script: Path, env_id: str, last_step: float) -> list[float]:
+    """The last step of each stretch that a run trained with one version of its code."""
+    edits = {step for name in collect(script, env_id) for step, _ in earlier_versions(script.parent / name)}
+    return [*sorted(step for step in edits if 0 < step < last_step), last_step]
+
+
+def every_version(script: Path, env_id: str) -> list[str]:
+    """The names of all the code that a run folder keeps."""
+    names = {name for step in stages(script, env_id, math.inf) for name in collect(script, env_id, step=step)}
+    earlier = (path for name in names for _, path in earlier_versions(script.parent / name))
+    return [*names, *(path.relative_to(script.parent).as_posix() for path in earlier)]
 
 
 @functools.lru_cache(64)

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from cleanrl_utils import SCRIPTS
+from cleanrl_utils import SCRIPTS, seeding
 from cleanrl_utils.envs import _suites
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _earlier, _layout, _sources, _state, checkpoint
+from cleanrl_utils.storage import _attributes, _earlier, _layout, _sources, _state, checkpoint
 from cleanrl_utils.system import files
 
 _EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon")  # a resume may change them, so a snapshot carries its own
@@ -107,8 +107,11 @@ def _of_run(folder: Path, snapshot: str | None = None) -> Model:
     is_ours = "written" not in config or path.name in config["written"]["outputs"]
     is_current = snapshot or (is_ours and path.exists() and (folder / _layout.SUMMARY).exists())
     if not is_current and (state := checkpoint.read_state(folder / _layout.CHECKPOINT)):
-        weights = _plain(_state.decode(next(iter(state["parts"].values()))))
-        weights._metadata = {"": {"onefile_rl": json.dumps({"step": state["counters"]["global_step"]})}}
+        name, label = next(iter(state["parts"])), {"step": state["counters"]["global_step"]}
+        label["attributes"] = _attributes.of_part(state.get("numbers", {}), name)
+        label["reward_statistics"] = _attributes.reward_statistics_in(state)
+        weights = _plain(_state.decode(state["parts"][name]))
+        weights._metadata = {"": {"onefile_rl": json.dumps(label)}}
         return Model(folder / _layout.CHECKPOINT / _layout.STATE, weights, None, {})._from_run(config)
     require(path.exists(), f"{folder} has no model and no checkpoint yet")
     return read(path)._from_run(config)
@@ -160,6 +163,25 @@ def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
     )
 
 
+def require_our_frame_skip(model: Model, env_id: str) -> None:
+    """CleanRL's wrappers skip 4 frames on top of the 4 that an `ALE/*-v5` id skips itself."""
+    game = re.fullmatch(r"(?:ale_py:)?ALE/(\w+)-v5", env_id, re.IGNORECASE)
+    if game and not model.label:
+        raise UsageError(
+            f"{model.path} is a model of CleanRL's, which steps {env_id} 16 frames at a time where this steps 4, so "
+            f"play it in CleanRL. If it trained on {game[1]}NoFrameskip-v4, give that id, or -v0 for sticky actions"
+        )
+
+
+def sources_of(model: Model, script: Path) -> _sources.Sources:
+    """Of the versions that a run folder keeps of its script and modules, those that made the model; or none."""
+    for step in (model.label.get("step"), None):  # it may have been saved anew after an edit
+        sources = _sources.collect(script, str(model.flags.get("env_id")), step=step)
+        if model.label.get("player") in (None, _sources.player(sources[script.name])):
+            return sources
+    return {}
+
+
 def load_into(network: nn.Module, model: Model) -> None:
     own, weights = _plain(network.state_dict()), _plain(model.weights)
     strays = sorted(own.keys() ^ weights.keys())
@@ -177,6 +199,13 @@ def load_into(network: nn.Module, model: Model) -> None:
     network.load_state_dict(dict(zip(network.state_dict(), map(weights.get, own), strict=True)))
 
 
+def for_playing(network: nn.Module, model: Model) -> nn.Module:
+    """`network` as the model's was when it was saved: its weights, and the attributes that training changed."""
+    load_into(network, model)
+    _attributes.restore({"network": network}, model.label.get("attributes", {}))
+    return network.eval()
+
+
 def build(network_class: Callable[..., nn.Module], envs: Any, model: Model) -> nn.Module:
     """`network_class(envs)` with the model's weights, for CleanRL's `evaluate` functions.
 
@@ -184,23 +213,25 @@ def build(network_class: Callable[..., nn.Module], envs: Any, model: Model) -> n
     """
     known = model.flags | {"args": SimpleNamespace(**model.flags)}
     wanted = list(inspect.signature(network_class).parameters)[1:]
-    with torch.random.fork_rng(devices=[]):
+    with seeding.seeded(0):
         network = network_class(envs, **{name: known[name] for name in wanted if name in known})
-    load_into(network, model)
-    return network.eval()
+    return for_playing(network, model)
 
 
-def _transfer_into(network: nn.Module, model: Model) -> str:
-    """Load the tensors that fit by name and shape, and say which did not."""
+def _transfer_into(network: nn.Module, model: Model, fresh: set[str]) -> str:
+    """Load the tensors that fit by name and shape, other than the `fresh` ones, and say which were not loaded."""
     own = _plain(network.state_dict())
     fitting = {
-        name: tensor for name, tensor in model.weights.items() if name in own and tensor.shape == own[name].shape
+        name: tensor
+        for name, tensor in model.weights.items()
+        if name in own and name not in fresh and tensor.shape == own[name].shape
     }
-    require(fitting, f"--transfer: no tensor of {model.path} fits this network by name and shape")
+    require(
+        sum(map(torch.numel, fitting.values())) > 0.001 * sum(map(torch.numel, own.values())),
+        f"--transfer: next to nothing in {model.path} fits this network by name and shape",
+    )
     load_into(network, model._replace(weights=own | fitting))
     lines = [f"Loaded {len(fitting)} of the network's {len(own)} tensors from {model.path}."]
-    if sum(map(torch.numel, fitting.values())) < 0.001 * sum(map(torch.numel, own.values())):
-        lines.append("warning: that is next to nothing, so this run in effect starts from scratch.")
     for words, side in {"Left as initialised": own, "Not used from the model": model.weights}.items():
         if rest := [name for name in side if name not in fitting]:
             lines.append(f"{words}: {', '.join(rest)}")

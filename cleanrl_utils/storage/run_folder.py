@@ -38,7 +38,8 @@ class RunFolder:
         self.path = Path(os.path.expanduser(args.run_dir or "runs"))
         self.saved: dict[str, Any] = {}
         self.state: dict[str, Any] | None = None
-        self.name = ""
+        self.name, self.run_id = "", secrets.token_hex(6)
+        self.origin: str | None = None  # how the model of `--load-model` was trained
         self.finished = False
         self.episodes: list[Any] = []  # those logged before the checkpoint
         self.event_sizes: dict[str, int] = {}  # likewise
@@ -117,6 +118,7 @@ class RunFolder:
         config.require_same_experiment(self.path, self.saved, self.args, self.algorithm)
         _require_same_script(self.path, self.saved, self.script)
         self.name = files.safe_name(self.saved["run_name"], limit=240)
+        self.run_id = self.saved.get("wandb_id") or self.run_id
         self._written = self.saved.get("written") or self._written_by_version_1(self.saved["args"])
         summary = _layout.read_summary(self.path)
         before, now = self.saved["args"]["total_timesteps"], self.args.total_timesteps
@@ -177,11 +179,14 @@ class RunFolder:
         if _logs.is_as_written(path):
             del self.episodes[logged:]
         if len(self.episodes) != logged:
-            say(f"warning: {path} has {len(self.episodes):,} episodes where the run logged {logged:,}.")
+            say(f"warning: {path} has {len(self.episodes):,} episodes, not {logged:,}, so reports leave this run out.")
 
-    def new_config(self, device: str) -> dict[str, Any]:
-        identity = {"run_name": self.name, "wandb_id": self.saved.get("wandb_id") or secrets.token_hex(6)}
-        return _describe(self.args, self.algorithm, self.script, device) | identity
+    def new_config(self, device: str, step: int) -> dict[str, Any]:
+        identity = {"run_name": self.name, "wandb_id": self.run_id}
+        new = _describe(self.args, self.algorithm, self.script, device)
+        earlier = [start for start in _layout.starts(self.saved) if start["step"] < step] if step else []
+        start = {"step": step, "total": self.args.total_timesteps, "device": device, "versions": new["versions"]}
+        return new | identity | {"starts": [*earlier, start], "origin": self.origin or self.saved.get("origin")}
 
     def begin(self, new_config: dict[str, Any], step: int) -> None:
         """Take the folder back to its checkpoint, and write `config.json` and a copy of the script.
@@ -225,14 +230,14 @@ class RunFolder:
     def _keep(self, path: Path, wanted: Path) -> None:
         """Copy a file that is about to be replaced, and that the run could not write again."""
         files._write(kept := _unused(wanted), path.read_bytes())
-        say(f"warning: {path} has changed; what it held is kept as {kept.relative_to(self.path)}.")
+        say(f"{path} has changed; what it held is kept as {kept.relative_to(self.path)}.")
 
     def _keep_result(self, step: int) -> None:
         """The copy is a finished run of its own, for `enjoy`, a report or an upload."""
         script = _layout.script_copy(self.path, self.saved)
         names = [EPISODES, EVALUATIONS, _layout.BEST, *self._written["outputs"]]
         if script.is_file():
-            names += _sources.collect(script, self.args.env_id)
+            names += _sources.every_version(script, self.args.env_id)
         if not self._models():
             names.append(f"{CHECKPOINT}/{STATE}")
         kept = _unused(self.path / EARLIER / f"step-{step}")

@@ -92,7 +92,7 @@ def test_a_cuda_run_leaves_the_cores_to_the_games_and_has_one_note(flags, note, 
     machine(is_listed=True)
     monkeypatch.setattr(_cuda, "_failure", lambda device: "")
     (said,) = notes(precision="fp32", **flags)
-    assert note in said and torch.set_num_threads.call_args_list == [mock.call(1)]
+    assert note in said and Accelerator(small_args("dqn", cuda=True, precision="fp32")).threads == 1
 
 
 @pytest.mark.parametrize(

@@ -78,9 +78,9 @@ def test_an_edit_while_a_sweep_runs_changes_none_of_its_runs(toy, monkeypatch, c
 
     monkeypatch.setenv("ALSO", "pathlib.Path('beside.py').write_text('VERSION = 2')")
     assert versions("--num-seeds", "2") == [1, 1] and "has been edited" in capsys.readouterr().out
-    assert versions("--num-seeds", "2") == [1, 1] and "has changed since these runs" in capsys.readouterr().err
-    with pytest.raises(UsageError, match="--code kept"):
-        versions("--num-seeds", "3")
+    for seeds in "23":  # finished or not
+        with pytest.raises(UsageError, match="--code kept"):
+            versions("--num-seeds", seeds)
     assert versions("--num-seeds", "3", "--code", "kept") == [1, 1, 1]
     assert versions("--num-seeds", "4", "--code", "new") == [1, 1, 1, 2]
     Path("beside.py").write_text("VERSION = 2  # a comment is no change")

@@ -128,11 +128,10 @@ def test_bare_files_play():
     assert len(play(f"--model-path {model} --env-id starpilot --eval-episodes 2").returns) == 2
 
 
-def test_compiled_weights_load_and_jax_ones_are_named(capsys):
+def test_compiled_weights_load_and_jax_ones_are_named():
     weights = network("dqn").state_dict()
     torch.save({f"_orig_mod.{name}": tensor for name, tensor in weights.items()}, "compiled")
-    play("--model-path compiled --env-id ALE/Breakout-v5 --eval-episodes 1 --eval-epsilon 1")
-    assert "CleanRL steps ALE/Breakout-v5 16 frames" in capsys.readouterr().out
+    play("--model-path compiled --env-id Breakout --eval-episodes 1 --eval-epsilon 1")
     torch.testing.assert_close(models.read("compiled").weights, dict(weights))
     Path("flax").write_bytes(b"\x81\xa6params\x80")
     with pytest.raises(UsageError, match="JAX"):

@@ -47,7 +47,7 @@ def test_dqn_uploads_through_a_503_and_the_card_s_command_repeats_its_returns(hu
     output = python(*words("dqn", **flags, upload_model=True, run_dir="run"))
     repo = "lab/ALE-Breakout-v5-dqn_atari-seed4"
     assert f"Uploaded: {hub.url}/{repo}" in output and hub.commits == 1 and not hub.commit_failures
-    events = next(Path("run").glob("events*")).name
+    events = f"events.out.tfevents.{next(Path('run').glob('events*')).name.split('.')[3]}.run.0"
     assert set(hub.repos[repo]) == {
         "README.md",
         "config.json",

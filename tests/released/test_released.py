@@ -11,10 +11,22 @@ from pathlib import Path
 
 import pytest
 from copies import load
-from helpers import DATA, EVERY_SCRIPT, SCRIPTS, assert_steps_never_go_back, episodes, same, state, summary, weights
+from helpers import (
+    DATA,
+    EVERY_SCRIPT,
+    SCRIPTS,
+    assert_steps_never_go_back,
+    episodes,
+    same,
+    state,
+    summary,
+    train,
+    weights,
+)
 from studies import drawn
 
 from cleanrl_utils import __version__, benchmark, enjoy, load_agent, status
+from cleanrl_utils.errors import UsageError
 
 
 def unpack(release, *folders):
@@ -66,8 +78,15 @@ def test_the_runs_of_6ef6d37_play_resume_and_are_reported(algorithm, monkeypatch
     released = load(shutil.copy(finished / Path(SCRIPTS[algorithm].__file__).name, "released.py"))
     resume(released, Path("twin"), **quiet)
     assert same(state("twin")["parts"], state(stopped)["parts"])
-    assert resume(SCRIPTS[algorithm], finished, **quiet, total_timesteps=192)["global_step"] == 192
-    assert summary(finished / "earlier/step-160") == stored
+    assert SCRIPTS[algorithm].train(SCRIPTS[algorithm].Args(resume=str(finished))) == stored
+
+
+def test_a_model_of_6ef6d37_plays_without_its_folder_and_brings_its_reward_statistics():
+    unpack("6ef6d37", "ppo")
+    model, flags = "ppo/finished/ppo_procgen.cleanrl_model", dict(num_envs=4, num_steps=8, total_timesteps=32)
+    assert played(model_path=shutil.copy(model, "bare"), eval_episodes=2).lengths == [46, 27]
+    tuned = train("ppo", **flags, env_id="bossfight", network="cnn_small", load_model=model)
+    assert state(tuned)["parts"]["reward_scaler"]["count"] == pytest.approx(160 + 32, abs=0.01)
 
 
 def test_a_sweep_of_6ef6d37_is_reported_and_goes_on(monkeypatch, capsys):
@@ -101,3 +120,19 @@ def test_a_run_of_66af77f_plays_is_reported_and_goes_on(algorithm, monkeypatch):
     assert (run / "evaluations.csv").read_text().startswith(table)
     assert summary(run / f"earlier/step-{stored['global_step']}") == stored
     assert json.loads((run / "config.json").read_text())["versions"]["onefile-rl"] == __version__ != "0.1.0"
+
+
+@pytest.mark.parametrize(("algorithm", "edit"), [("dqn", "nn.ReLU"), ("ppo", ".relu")])
+def test_a_run_of_5925741_goes_on_through_today_s_script_unless_its_network_was_edited(algorithm, edit, monkeypatch):
+    unpack("v1", algorithm)
+    script, run = SCRIPTS[algorithm], Path(algorithm)
+    with tarfile.open(DATA / "scripts_5925741.tar.xz") as archive:
+        source = archive.extractfile(name := Path(script.__file__).name).read().decode()
+    (run / name).write_text(source.replace(edit, edit.replace("ReLU", "SiLU").replace("relu", "tanh")))
+    with pytest.raises(UsageError, match="--script"):
+        played(run_dir=algorithm)
+    (run / name).write_text(source)
+    stored = summary(run)["evaluation"]
+    assert played(run_dir=algorithm).returns == stored["returns"]
+    assert float(reported(monkeypatch, run)[0]["evaluation"]) == stored["mean_return"]
+    assert resume(script, run, total_timesteps=192)["global_step"] == 192

@@ -44,15 +44,6 @@ def test_damaged_short_and_missing_runs_change_no_figure(monkeypatch, capsys):
     assert {"a3", "a4", "b3"} <= set(re.findall(r"runs/(\w+)", capsys.readouterr().out))
 
 
-def test_seeds_of_different_precisions_are_named(monkeypatch, capsys):
-    write_run("a"), write_run("b", seed=2, precision="fp32")
-    drawn(monkeypatch)
-    assert "Warning" not in capsys.readouterr().err
-    write_run("c", seed=3, precision="bf16")
-    drawn(monkeypatch)
-    assert "different precisions: fp32 in runs/a and 1 more; bf16 in runs/c" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("band", "low", "high"), [("range", 0, 9), ("stderr", 4 - 7**0.5, 4 + 7**0.5), ("interval", 0, 9)]
 )

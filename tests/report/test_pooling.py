@@ -10,7 +10,7 @@ from studies import drawn, table, write_run
 
 from cleanrl_utils import benchmark
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.report import _drawing, study
+from cleanrl_utils.report import _drawing, _runs, study
 from cleanrl_utils.report.__main__ import _parse
 from cleanrl_utils.storage import run_folder
 
@@ -21,25 +21,6 @@ def pools(*flags):
     """Each experiment's runs, and the report's remarks."""
     experiments, problems = study._load(_parse(["runs", *flags]))
     return {one.name: [str(run.path.relative_to("runs")) for run in one.runs] for one in experiments}, problems
-
-
-def test_other_code_is_named_in_the_report_and_on_stderr(monkeypatch, capsys):
-    write_run("a", code=("x.py", "loss = 1"))
-    write_run("b", code=("x.py", '"""Reworded."""\nloss = (1)  # the same'), seed=2)
-    assert pools() == ({"ppo_procgen": ["a", "b"]}, [])
-    write_run("c__3", code=("x.py", "loss = -1"), seed=3)
-    drawn(monkeypatch)
-    warning = "Warning: ppo_procgen pools runs of different code: runs/a/x.py and 1 more; runs/c__3/x.py"
-    assert warning in capsys.readouterr().err and warning in Path("reports/report.md").read_text()
-
-
-def test_an_edited_module_and_an_edit_between_resumes_are_other_code():
-    for seed in (1, 2):
-        (write_run(str(seed), code=("x.py", "import augs"), seed=seed) / "augs.py").write_text(f"SHIFT = {seed}")
-    Path("runs/1/x.before-step-0.py").write_text("never_trained = 1")
-    Path("runs/2/augs.before-step-500.py").write_text("SHIFT = 1")
-    first, second = pools()[1]
-    assert "different code" in first and "runs/2 was resumed" in second and "augs.before-step-500.py" in second
 
 
 def test_a_new_flag_at_its_default_is_the_same_experiment():
@@ -58,7 +39,7 @@ def test_a_run_records_its_script_s_defaults():
 def test_older_atari_runs_had_the_default_protocol():
     old = write_run("old", algorithm="dqn") / "config.json"
     config = json.loads(old.read_text())
-    config["args"] = {name: value for name, value in config["args"].items() if name not in study.PROTOCOL_FLAGS[1:]}
+    config["args"] = {name: value for name, value in config["args"].items() if name not in _runs.PROTOCOL_FLAGS[1:]}
     old.write_text(json.dumps(config))
     rules = dict(episodic_life=True, clip_rewards=True, fire_reset=True, noop_max=30, full_action_space=False)
     write_run("recent", algorithm="dqn", seed=2, start_e=1.0, **rules)
@@ -68,8 +49,7 @@ def test_older_atari_runs_had_the_default_protocol():
 def test_each_seed_may_fine_tune_its_own_model():
     for seed in (1, 2):
         write_run(f"a{seed}", seed=seed, load_model=f"v1/starpilot__{seed}__17{seed}0/m")
-    found, (warning,) = pools()
-    assert found == {"ppo_procgen": ["a1", "a2"]} and "models: v1/starpilot__1__1710/m; v1/starpilot__2" in warning
+    assert pools() == ({"ppo_procgen": ["a1", "a2"]}, [])
     write_run("scratch")
     assert list(pools()[0]) == ["ppo_procgen load_model=yes", "ppo_procgen load_model=None"]
     for seed in (1, 2):
@@ -96,24 +76,22 @@ def test_two_studies_of_fine_tuning_are_two_experiments(paths):
             write_run(f"{i}/{game}{seed}", env_id=game, seed=seed, load_model=path.format(game=game, seed=seed))
     found, problems = pools()
     assert [[run[0] for run in runs] for runs in found.values()] == [["0"] * 6, ["1"] * 6]
-    assert all("different starting models" in problem for problem in problems)
+    assert not problems
 
 
-def test_fine_tuned_runs_get_no_baseline_and_unequal_pretraining_a_warning(monkeypatch, capsys):
+def test_fine_tuned_runs_get_no_baseline_and_are_apart_by_their_snapshots(monkeypatch, capsys):
     for seed in (1, 2):
         write_run(str(seed), seed=seed, total_timesteps=10**6, load_model=f"base/snapshots/{seed}00.cleanrl_model")
     drawn(monkeypatch, "--baselines")
     said = capsys.readouterr()
-    assert "different starting models" in said.err and "No baseline: ppo_procgen began with --load-model" in said.out
+    assert "No baseline: ppo_procgen pretraining=unknown@200 began with --load-model" in said.out
     assert not Path("reports/baselines.csv").exists()
 
 
-def test_the_latex_says_what_is_not_comparable_and_lost_episodes_are_named(monkeypatch, capsys):
+def test_the_latex_says_what_is_not_comparable(monkeypatch):
     write_run("a", exp_name="a"), write_run("b", exp_name="b", distribution_mode="hard")
-    Path("runs/a/summary.json").write_text('{"global_step": 1000, "wall_time": 1, "logged_episodes": 5}')
     drawn(monkeypatch)
     assert "Not comparable: the Procgen experiments differ in distribution" in Path("reports/tables.tex").read_text()
-    assert "has 4 episodes where the run logged 5" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["report.md", "baselines.csv", "improvement.pdf"])
@@ -156,8 +134,11 @@ def test_a_grid_s_variants_are_experiments_in_the_order_typed(flag, values):
 
 
 def test_experiments_are_named_by_label_or_folder_and_ordered():
-    write_run("old/a", code=("x.py", "a = 1")), write_run("new/a", code=("x.py", "a = 2")), write_run("z", gae=False)
-    assert "which has other code; compare them with --name" in pools()[1][0]
+    (
+        write_run("old/a", code=("x.py", "a = 1")),
+        write_run("new/a", code=("x.py", "a = 2")),
+        write_run("z", gae=False, code=("x.py", "a = 2")),
+    )
     found, problems = pools("--name", "runs/old", "Before", "--name", "ppo_procgen gae=False", "=1", "--order", "=1")
     assert list(found.items()) == [("=1", ["z"]), ("ppo_procgen gae=True", ["new/a"]), ("Before", ["old/a"])]
     assert not problems

@@ -67,16 +67,15 @@ def test_a_part_that_is_bound_anew_is_followed_when_a_helper_starts_the_run(hold
     assert same(state(toy(*edits).run())["parts"], state(toy().run("plain"))["parts"])
 
 
-def test_a_plain_attribute_of_a_part_comes_back_or_is_named(capsys):
+def test_a_plain_attribute_of_a_part_comes_back():
     count = (
         "            run.log_episodes(infos)\n",
         "...            replay.seen += 1\n            q_network.seen += 1\n",
     )
     script = toy((START, "        replay.seen = q_network.seen = 0\n..."), count)
     script.run()
-    assert state(script.run(total_timesteps=200))["parts"]["replay"]["seen"] == 100
-    (warning,) = (line for line in capsys.readouterr().out.splitlines() if "starts again" in line)
-    assert "`q_network.seen` was 80" in warning
+    saved = state(script.run(total_timesteps=200))
+    assert saved["parts"]["replay"]["seen"] == saved["numbers"]["q_network.seen"] == 100
 
 
 @pytest.mark.parametrize("size", [2, 3, 7, 31])

@@ -110,8 +110,7 @@ def test_a_transfer_names_what_has_changed_its_meaning(capsys):
     train("pqn", "source", **flags, env_id="Pong", frame_differences=True)
     train("pqn", **flags, env_id="Qbert", load_model="source", transfer=True)
     said = capsys.readouterr().out
-    assert "it learned Pong, where the same numbers may stand for other actions" in said
-    assert "something else there, with --frame-differences." in said and "scale of the rewards start again" in said
+    assert "Its weights were trained with --frame-differences." in said
 
 
 @pytest.mark.quick

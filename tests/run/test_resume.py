@@ -233,10 +233,9 @@ def test_a_full_disk_ends_the_run_with_a_way_back(monkeypatch):
 
 
 @BOTH
-@pytest.mark.parametrize("version", [1, 2])
-def test_stored_runs_still_open(algorithm, version):
-    """Real small runs of each format version. Most of their weights began as zeros, so that they compress."""
-    with tarfile.open(DATA / f"runs_v{version}.tar.xz") as archive:
+def test_runs_with_the_first_checkpoints_of_version_2_still_open(algorithm):
+    """Real small runs. Most of their weights began as zeros, so that they compress."""
+    with tarfile.open(DATA / "runs_v2.tar.xz") as archive:
         archive.extractall(filter="data")
     stored = summary(algorithm)
     assert enjoy.enjoy(enjoy.Args(run_dir=algorithm, cuda=False)).returns == stored["evaluation"]["returns"]

@@ -114,16 +114,16 @@ def test_a_resume_takes_them_back_to_the_checkpoint_and_spares_the_user_s_files(
     assert Path("run/earlier/evaluations.csv").read_bytes() == edited_table.encode()
 
 
-def test_a_snapshot_that_cannot_be_written_does_not_cost_the_run(toy_games, monkeypatch, capsys):
+def test_a_snapshot_that_cannot_be_written_is_written_later(toy_games, monkeypatch, capsys):
     replacing = files.replacing
 
     def failing(path):
-        if path.stem == "64":
+        if path.stem == "64" and "96" not in names():
             raise OSError(errno.ENOSPC, "No space left")
         return replacing(path)
 
     monkeypatch.setattr(files, "replacing", failing)
-    assert summary(train("ppo", save_every=1))["global_step"] == 96 and names() == {"32", "96"}
+    assert summary(train("ppo", save_every=1))["global_step"] == 96 and names() == {"32", "64", "96"}
     assert "cannot write snapshots/64.cleanrl_model (No space left)" in capsys.readouterr().out
 
 
@@ -218,11 +218,11 @@ def test_weights_of_the_same_shapes_from_another_network_are_noticed(toy_games, 
     copy = edited("pqn", (".div_(255)", ""))
     copy.make_envs = cue_games("pqn")
     copy.run(**flags, load_model="source", frame_differences=True)
-    assert "warning: that model was trained with other code" in capsys.readouterr().out
+    assert "It was trained with other code" in capsys.readouterr().out
 
 
 def test_a_transfer_of_nothing_is_refused():
     torch.save({"other.weight": torch.zeros(3)}, "model")
-    with pytest.raises(UsageError, match="no tensor of model fits"):
+    with pytest.raises(UsageError, match="next to nothing in model fits"):
         train("ppo", load_model="model", transfer=True)
     assert not Path("run").exists()

@@ -66,9 +66,12 @@ def test_a_damaged_run_is_named_with_the_cause_and_the_rest_is_reported(content,
 
 def test_an_evaluation_that_is_no_number_and_a_file_cut_short_are_named():
     write_run("a", evaluation={"mean_return": float("nan")})
-    write_run("b", episodes=[(step, 1) for step in range(950)], seed=2)
+    logged = [(step, {"charts/episodic_return": 1}) for step in range(1000)]
+    write_run("b", episodes=[(step, 1) for step in range(950)], events=logged, seed=2)
     first, second = study.load([Path("runs")])[1]
-    assert "runs/a/summary.json has nan as its evaluation" in first and "ends at step 949 of 1,000" in second
+    assert (
+        "runs/a/summary.json has nan as its evaluation" in first and "950 episodes where the run logged 1000" in second
+    )
 
 
 def test_condensing_changes_no_score_and_no_curve_by_step():

@@ -1,0 +1,137 @@
+"""`--load-model` and `--transfer`: the model that a run starts from."""
+
+import contextlib
+import dataclasses
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+from torch import nn
+
+from cleanrl_utils import config, distributed, seeding
+from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.run._audit import Trial, shapes_of
+from cleanrl_utils.storage import _attributes, _layout, _sources, _state, checkpoint, models
+from cleanrl_utils.storage.run_folder import RunFolder
+
+
+class FirstModel:
+    def __init__(self, folder: RunFolder, script: Any) -> None:
+        """Rank 0 reads for all, since a run folder may still be training."""
+        self._folder, self._script, self._args = folder, script, folder.args
+        self._is_transfer = getattr(self._args, "transfer", False)
+        self._model = model = distributed.on_main(lambda: models.read(self._args.load_model))
+        trained_on = str(model.flags.get("env_id", "" if self._is_transfer else self._args.env_id))
+        self._is_same_env = _suites.identify(trained_on) == _suites.identify(self._args.env_id)
+        if not self._is_transfer:
+            with self._suggesting_transfer():
+                models.require_made_for(model, folder.algorithm, self._args.env_id)
+
+    @contextlib.contextmanager
+    def _suggesting_transfer(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            if hasattr(self._args, "transfer") and "not finite" not in str(error):
+                raise UsageError(f"{error}.\n--transfer loads the tensors that fit.") from None
+            raise
+
+    def origin(self) -> str:
+        """How it was trained, apart from its seed. A report pools only runs that began alike."""
+        flags, label = config.learning_flags(self._model.flags, ["seed"]), self._model.label
+        flags["load_model"] = bool(flags.get("load_model"))
+        if self._is_same_env:
+            flags["env_id"] = "the same"
+        recipe = hashlib.sha256(ascii([label.get("player"), *sorted(flags.items())]).encode()).hexdigest()[:8]
+        return f"#{recipe}@{'best' if label.get('snapshot') == 'best' else label.get('step', 'end')}"
+
+    def load_weights(self, network: nn.Module, envs: Any) -> list[str]:
+        """Returns what it did, in words."""
+        model = self._model
+        notes = [f"Starting from {models._which(model)} in {self._args.load_model}."]
+        if self._is_transfer:
+            has_same_actions = _actions_of(model.flags, model.algorithm) == _actions_of(vars(self._args))
+            notes.append(
+                models._transfer_into(network, model, set() if has_same_actions else self._head(network, envs))
+            )
+            if others := self._flags_that_matter(model._replace(weights=network.state_dict()), envs):
+                notes.append(f"Its weights were trained with {others}.")
+        else:
+            with self._suggesting_transfer():
+                models.load_into(network, model)
+                others = self._flags_that_matter(model, envs)
+                require(not others, f"{model.path} is from another network, made with {others}")
+            players = {model.label.get("player"), _sources.player(self._folder._sources[self._folder.script.name])}
+            if len(players - {None}) > 1 and not all(map(models._is_stock, players)):
+                notes.append("It was trained with other code for its network, policy or games than this script's.")
+        return notes
+
+    def load_reward_statistics(self, parts: dict[str, Any]) -> None:
+        """The value function has learned rewards at that scale."""
+        if self._is_same_env:
+            saved = distributed.on_main(self._reward_statistics)
+            for name in saved.keys() & _attributes.reward_statistics(_state.live(parts)).keys():
+                if _state.is_statistics(parts[name]):
+                    vars(parts[name]).update(saved[name])
+                else:
+                    parts[name].load_state_dict(saved[name])
+
+    def _reward_statistics(self) -> dict[str, Any]:
+        """A model of an earlier release has none, but the checkpoint of the same step beside it does."""
+        label = self._model.label
+        if "reward_statistics" in label:
+            return label["reward_statistics"]
+        state = checkpoint.read_state(self._model.path.parent / _layout.CHECKPOINT)
+        is_twin = state and state["counters"]["global_step"] == label.get("step")
+        return _attributes.reward_statistics_in(state) if state and is_twin else {}
+
+    def _head(self, network: nn.Module, envs: Any) -> set[str]:
+        """The tensors whose shape follows the number of actions."""
+        if not isinstance(envs.single_action_space, gym.spaces.Discrete):
+            return set()
+        with seeding.seeded(0):
+            wider = shapes_of(self._script.make_network(self._args, _WithOneMoreAction(envs)))
+        return {name for name, shape in shapes_of(network).items() if wider.get(name) != shape}
+
+    def _flags_that_matter(self, model: models.Model, envs: Any) -> str:
+        """Those of the model's flags under which its weights compute something else, though every shape may fit."""
+        script, args = self._script, self._args
+
+        def outputs(**flags: Any) -> Any:
+            with seeding.seeded(0), contextlib.suppress(UsageError):
+                network = script.make_network(dataclasses.replace(args, **config._typed_flags(type(args), flags)), envs)
+                models.load_into(network, model)
+                return Trial(script, args, network, envs).outputs(2)
+
+        ours, own_outputs = config._learning_flags_of(args), outputs()
+        differing = {
+            name: value for name, value in model.flags.items() if ours.get(name, value) != value and name != "seed"
+        }
+        return config.command_line(
+            [], {name: value for name, value in differing.items() if outputs(**{name: value}) != own_outputs}
+        )
+
+
+class _WithOneMoreAction:
+    def __init__(self, envs: Any) -> None:
+        self._envs = envs
+        self.single_action_space = gym.spaces.Discrete(envs.single_action_space.n + 1)
+        self.action_space = gym.vector.utils.batch_space(self.single_action_space, envs.num_envs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._envs, name)
+
+
+def _actions_of(flags: dict[str, Any], algorithm: str | None = None) -> object:
+    """Equal for two sets of flags under which the actions are known to mean the same."""
+    if "env_id" not in flags:  # a model of CleanRL's
+        return _suites.PROCGEN if algorithm == "ppo" else None
+    suite, game = _suites.identify(flags["env_id"])
+    if suite is _suites.ATARI:
+        with atari.make_game(game, flags.get("full_action_space", False)) as env:
+            meanings = env.get_wrapper_attr("get_action_meanings")()
+        return meanings
+    return suite if suite is _suites.PROCGEN else re.sub(r"-v\d+$", "", game)

@@ -1,0 +1,71 @@
+"""State that `state_dict` leaves out of a checkpoint or a model: plain attributes, and the scale of the rewards."""
+
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from cleanrl_utils.storage import _state
+
+_MOMENTS = ("mean", "var", "count")
+
+
+def _holders(parts: dict[str, Any]) -> dict[str, Any]:
+    """The parts and all their layers, by dotted name."""
+    return {
+        prefix.replace("._orig_mod", ""): holder
+        for key, part in parts.items()
+        for prefix, holder in (part.named_modules(prefix=key) if isinstance(part, nn.Module) else [(key, part)])
+        if hasattr(holder, "__dict__")
+    }
+
+
+def read(parts: dict[str, Any]) -> dict[str, Any]:
+    """Each number or text, as in `agent.temperature`. The package's private ones belong to this process."""
+    found = {}
+    for prefix, holder in _holders(parts).items():
+        is_ours = type(holder).__module__.startswith("cleanrl_utils.")
+        for name, value in vars(holder).items():
+            value = value.item() if isinstance(value, np.generic) else value
+            if type(value) in (bool, int, float, str) and name != "training" and not (is_ours and name[0] == "_"):
+                found[f"{prefix}.{name}"] = value
+    return found
+
+
+def restore(parts: dict[str, Any], values: dict[str, Any]) -> None:
+    holders = _holders(parts)
+    for key, value in values.items():
+        prefix, _, name = key.rpartition(".")
+        if prefix in holders:
+            attributes = vars(holders[prefix])
+            if isinstance(attributes.get(name), int) and isinstance(value, float) and value.is_integer():
+                value = int(value)  # release 6ef6d37 stored every number as a float
+            if _is_other(attributes.get(name), value):
+                attributes[name] = value
+
+
+def _is_other(present: object, value: object) -> bool:
+    """Only a plain value is replaced, since a downloaded model's label may name any attribute."""
+    return isinstance(present, int | float | str | np.generic | None) and present != value
+
+
+def of_part(values: dict[str, Any], key: str) -> dict[str, Any]:
+    """Those of one part, named as in a model's label."""
+    return {f"network{name.removeprefix(key)}": value for name, value in values.items() if name.startswith(f"{key}.")}
+
+
+def reward_statistics(states: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """Of the parts' states, those that are the running mean and variance of one number."""
+    found = {name: vars(state) if _state.is_statistics(state) else state for name, state in states.items()}
+    return {
+        name: {moment: float(state[moment]) for moment in _MOMENTS}
+        for name, state in found.items()
+        if isinstance(state, dict) and state.keys() == set(_MOMENTS) and np.ndim(state["mean"]) == 0
+    }
+
+
+def reward_statistics_in(state: dict[str, Any]) -> dict[str, dict[str, float]]:
+    """The same for a checkpoint as it was read, whose other parts may need classes that are not defined here."""
+    parts = {name: part for name, part in state["parts"].items() if isinstance(part, dict)}
+    moments = {name: part["items"] if part.get(_state.TAG) == "statistics" else part for name, part in parts.items()}
+    return reward_statistics({name: _state.decode(one) for name, one in moments.items() if one.keys() == set(_MOMENTS)})
