@@ -75,9 +75,7 @@ class Results:
         try:
             self.catch_up()
         except OSError as error:
-            say(
-                f"warning: cannot write {' or '.join(self._unwritten)} ({error.strerror}); training goes on, and will retry."
-            )
+            say(f"warning: cannot write {' or '.join(self._unwritten)} ({error.strerror}); it will be tried again.")
 
     def catch_up(self) -> None:
         self.logs.flush()  # which follows a folder that has moved
