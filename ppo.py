@@ -8,6 +8,7 @@ meets a time limit is valued from its last observation. docs/your-own-game.md go
 docs/ppo.md has the equations.
 """
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -135,7 +136,11 @@ def check(args: Args) -> None:
     require(args.total_timesteps >= rollout, f"--total-timesteps must be one rollout or more: {rollout:,} steps")
     with make_env(args) as env:
         sample = np.zeros(env.observation_space.shape or (), env.observation_space.dtype)
-    checks.fits_in_memory({"--num-steps or --num-envs": rollout // ranks * (3 * sample.nbytes + 16 * sample.size)})
+    has_wide_maps = is_picture(env.observation_space) and sorted(sample.shape)[-2] < 36  # see `cnn`
+    activations = 600 * math.prod(sorted(sample.shape)[-2:]) if has_wide_maps else 16 * sample.size  # bytes a sample
+    on_cpu = not (args.cuda and torch.cuda.is_available())
+    needed = rollout // ranks * (3 * sample.nbytes + on_cpu * activations / args.num_minibatches)
+    checks.fits_in_memory({"--num-steps or --num-envs": needed})
 
 
 def is_picture(space: Any) -> bool:
@@ -371,9 +376,10 @@ def train(args: Args) -> dict[str, Any]:
                 run.log_episodes(infos)
             obs[-1] = next_obs
 
-            # Value all its steps at once, and estimate advantages.
+            # Value its steps, and estimate advantages.
             seen, taken, earned, over = accelerator.tensors((obs, actions, rewards, dones))
-            log_probs, values = (x.unflatten(0, (-1, envs.num_envs)) for x in assess(seen.flatten(0, 1)))
+            outputs = zip(*map(assess, seen.flatten(0, 1).split(1024)), strict=True)  # in parts, to bound the memory
+            log_probs, values = (torch.cat(x).unflatten(0, (-1, envs.num_envs)) for x in outputs)
             log_probs = log_probs[:-1].gather(2, taken.unsqueeze(2)).squeeze(2)
             values, last_value = values[:-1], values[-1]
             advantages = gae(earned, over, values, last_value, args.gamma, args.gae_lambda if args.gae else 1)

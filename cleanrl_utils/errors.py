@@ -13,6 +13,10 @@ class Diverged(RunError):
     """A value is no longer finite. `Run` adds the step, and the checkpoint that is kept."""
 
 
+class EnvironmentFailed(RunError):
+    """An environment raised, exited or gave NaN. The agent is as it was before that call."""
+
+
 class Stopped(Exception):
     """A signal asked for a stop. Exit code 128 plus the signal's number, as in a shell."""
 

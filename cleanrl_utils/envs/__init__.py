@@ -37,9 +37,11 @@ def _require_pictures(envs: Any) -> None:
 def _seeded(envs: Any, seeds: list[int]) -> Any:
     """`envs`, whose first `reset` takes `seeds` unless it is given others. Their random actions follow those too."""
 
+    plain_reset, unused = envs.reset, [seeds]
+
     def reset(*, seed: Any = None, **options: Any) -> Any:
-        vars(envs).pop("reset", None)
-        return envs.reset(seed=seeds if seed is None else seed, **options)
+        first = unused.pop() if unused else None
+        return plain_reset(seed=first if seed is None else seed, **options)
 
     envs.reset = reset
     envs.action_space.seed(seeds[0])

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from cleanrl_utils import seeding
-from cleanrl_utils.envs import _reports, _suites, procgen, recorded
+from cleanrl_utils.envs import _guard, _reports, _suites, procgen, recorded
 from cleanrl_utils.envs.pool import PoolEnv
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, _act, _finite_outputs, playing
@@ -79,7 +79,9 @@ def play(
                 if video_name is not None and first == start == 0:
                     envs = recorded(envs, video_name or ".")
                     envs.episodes = 1
-                tables.append(_Table(stack.enter_context(closing(envs)), table_seeds, start, suite))
+                tables.append(
+                    _Table(_guard.guarded(_guard.closing(envs, stack), args.env_id), table_seeds, start, suite)
+                )
             policy = script.make_policy(args, network, own_seeds)
             for step, going in enumerate(_play_out(tables, policy, device, show, None if first else watch)):
                 if time.monotonic() - last_line >= _LINE_SECONDS:

@@ -8,7 +8,7 @@ import math
 import shlex
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,8 +21,8 @@ from torch import nn
 
 from cleanrl_utils import config, contract, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
-from cleanrl_utils.envs import _seeded
-from cleanrl_utils.errors import Diverged, RunError, Stopped, UsageError, require
+from cleanrl_utils.envs import _guard, _seeded
+from cleanrl_utils.errors import Diverged, EnvironmentFailed, RunError, Stopped, UsageError, require
 from cleanrl_utils.run import _audit, _wrappers, tracking
 from cleanrl_utils.run._checkpoints import Checkpoints, Parts, statistics_in
 from cleanrl_utils.run.progress import _Metrics
@@ -117,6 +117,8 @@ class Run:
         self._failed = error is not None
         if self.logs:  # the caller's frame refers to the run, and would keep a replay buffer until it was collected
             self._cleanup.callback(self._parts.forget_variables)
+        if error and self._is_training:
+            error = self._after_rescue(error)
         if isinstance(error, Diverged) and self._checkpoints:
             step = self._checkpoints.saved_step
             kept = "" if step is None else f" The checkpoint from step {step:,} is kept."
@@ -142,6 +144,35 @@ class Run:
             raise
         return True
 
+    def _after_rescue(self, error: BaseException) -> BaseException:
+        """Save the last state that is known to be sound, and return the error to end with."""
+        checkpoints = self._checkpoints
+        try:
+            if isinstance(error, Stopped):
+                self._is_training = False
+                if self.is_main:
+                    checkpoints.save(checkpoints.before_this_step())
+                if self._results:
+                    self._results.catch_up()
+                self.say(f"Stopped. {self._way_back()}")
+            elif isinstance(error, EnvironmentFailed):
+                self._try_saving(checkpoints.before_this_step)
+                failure = RunError(f"{error}. {self._way_back()}")
+                failure.__cause__ = error.__cause__
+                return failure
+            elif isinstance(error, Exception) and not isinstance(error, RunError | UsageError) and checkpoints.copy:
+                self._try_saving(lambda: checkpoints.copy)
+                error.add_note(self._way_back())
+        except (OSError, RunError) as failure:
+            return failure
+        return error
+
+    def _try_saving(self, export: Callable[[], dict[str, Any]]) -> None:
+        """After another fault, which is the one to report."""
+        with suppress(Exception):
+            if self.is_main and (state := export())["counters"]["global_step"] > (self._checkpoints.saved_step or 0):
+                self._checkpoints.save(state)
+
     @property
     def path(self) -> Path:
         return self._folder.path
@@ -161,11 +192,12 @@ class Run:
         if self.finished:
             raise _AlreadyFinished
         seeds, video_name = self._env_seeds(), self.name if self.args.capture_video and self.is_main else None
-        self._envs = self._games.enter_context(closing(self._script.make_envs(self.args, seeds, video_name)))
+        self._envs = _guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
         _audit.require_fit_games(self._envs, len(seeds))
         if not self._state:
             _wrappers.require_fixed_observations(lambda: self._script.make_envs(self.args, [0]), self._envs)
-        return _seeded(self._envs, seeds)
+        stops_at_once = not self._has_ranks  # ranks have to agree on where they stop
+        return _guard.guarded(_seeded(self._envs, seeds), self.args.env_id, stops_at_once)
 
     def make_network(self, envs: Any) -> Any:
         """The script's `make_network`, on the device. The first one is the model, and gets any `--load-model`."""
@@ -253,7 +285,8 @@ class Run:
             self._results.rewind()
 
     def _follow_folder(self) -> None:
-        if self.logs and self._folder._has_moved():
+        self._folder.require_ours()
+        if self.logs:
             self.logs.folder = self.path
 
     def checkpoint(self) -> None:
@@ -285,9 +318,6 @@ class Run:
             number = int(distributed.concatenate(np.array([number])).max())
         if number:
             self._save(self._checkpoints.copy or self._checkpoints.export())
-            if self._results:
-                self._results.catch_up()
-            self.say(f"Stopped. {self._way_back()}")
             raise Stopped(number)
 
     def _save(self, state: dict[str, Any]) -> None:
@@ -302,6 +332,7 @@ class Run:
     def log_episodes(self, infos: dict[str, Any]) -> None:
         """Record the episodes that a vector step finished."""
         self._vector_steps += 1
+        self._checkpoints.complete_step()
         if self._vector_steps == 3:
             require(self._has_looped, "this run could not be stopped or saved; begin the loop with run.checkpoint()")
             require(self.count.global_step, "run.count.global_step stays at 0; add each vector step's steps to it")
@@ -325,8 +356,13 @@ class Run:
         """Evaluate as `--eval-every` says, except at the last step, which `finish` evaluates."""
         step, every = self.count.global_step, self.is_main and self.args.eval_every
         if every and step // every > self._checkpoints.results["evaluated_step"] // every and step < self._total_steps:
-            with suppress(Stopped):  # `checkpoint` stops the run, with every rank, and the evaluation stays due
+            try:
                 self._results.evaluate(None)
+            except Stopped:
+                pass  # `checkpoint` stops the run, with every rank, and the evaluation stays due
+            except Exception:
+                self._try_saving(lambda: self._checkpoints.export(exchange=False))  # the iteration is complete
+                raise
             self._metrics.lap("evaluation", step)
 
     def finish(self) -> None:
@@ -345,6 +381,8 @@ class Run:
         except Stopped:
             self.say(f"Stopped before the final evaluation. {self._way_back()}")
             raise
+        except EnvironmentFailed as error:
+            raise RunError(f"in the final evaluation, {error}. {self._way_back()}") from error.__cause__
         self.logs.flush()
         seconds = self._metrics.seconds
         totals = {"wall_time": seconds.total(), "seconds": seconds, "logged_episodes": self._metrics.episodes}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils import config, contract, seeding
-from cleanrl_utils.errors import Diverged, Stopped, UsageError, require
+from cleanrl_utils.errors import RunError, Stopped, UsageError, require
 from cleanrl_utils.evals import _act, _finite_outputs, playing
 from cleanrl_utils.storage import _state
 from cleanrl_utils.system._console import first_line
@@ -65,7 +65,7 @@ def explaining(script: Any) -> Iterator[None]:
         yield
     except Stopped:  # the first checkpoint will see it
         pass
-    except (UsageError, Diverged):
+    except (UsageError, RunError):
         raise
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script.__file__]

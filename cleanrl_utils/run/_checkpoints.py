@@ -1,5 +1,6 @@
 """What a run saves, when, and where it may stop; and the state that a script has left out."""
 
+import errno
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ from cleanrl_utils.ring import Ring
 from cleanrl_utils.run.progress import _Metrics
 from cleanrl_utils.storage import _attributes, _layout, _state, checkpoint
 from cleanrl_utils.storage.run_folder import RunFolder
+from cleanrl_utils.system._console import say
 
 IN_PLACE = (Tensor, np.ndarray, torch.Generator, np.random.Generator, deque, Ring)
 REWARDS_ONLY = (
@@ -26,6 +28,7 @@ REWARDS_ONLY = (
     gym.wrappers.vector.RecordEpisodeStatistics,
 )
 LONG_ITERATION = 8  # laps
+RETRY_SECONDS = (0.25, 0.5, 1)  # within one save
 
 
 def is_restorable(part: Any) -> bool:
@@ -135,7 +138,8 @@ class Checkpoints:
         self.results: dict[str, Any] = {"evaluated_step": 0, "history": {"evaluations": [], "best": None}}
         self.copy: dict[str, Any] | None = None
         self.laps = LONG_ITERATION + 1  # since the last mark
-        self._marked_step = count.global_step
+        self.vector_steps = 0  # likewise
+        self._marked_step = self._completed_step = count.global_step
         self._saved_at = time.perf_counter()
         self._minutes = folder.args.checkpoint_minutes if distributed.rank() == 0 else 0
 
@@ -160,10 +164,24 @@ class Checkpoints:
     def mark(self) -> None:
         if self.count.global_step < self._marked_step:
             raise RunError("run.count.global_step went back; start the loop from its value, which a resume restores")
-        self.copy = self.export() if self._can_copy and self.laps > LONG_ITERATION else None
-        self.laps, self._marked_step = 0, self.count.global_step
+        is_long = self.laps > LONG_ITERATION or self.vector_steps > 1
+        self.copy = self.export() if self._can_copy and is_long else None
+        self.laps = self.vector_steps = 0
+        self._marked_step = self._completed_step = self.count.global_step
         if self._minutes and time.perf_counter() - self._saved_at >= self._minutes * 60:
-            self.save(self.copy or self.export(exchange=False))
+            try:
+                self.save(self.copy or self.export(exchange=False))
+            except OSError as error:
+                say(f"warning: cannot write a checkpoint ({error.strerror}); the next try is within a minute.")
+                self._saved_at = time.perf_counter() - max(0, self._minutes - 1) * 60
+
+    def complete_step(self) -> None:
+        self.vector_steps, self._completed_step = self.vector_steps + 1, self.count.global_step
+
+    def before_this_step(self) -> dict[str, Any]:
+        """The state to go on from when a call of the environments has not returned. A script may have counted it."""
+        state = self.copy or self.export(exchange=False)
+        return self.copy or state | {"counters": state["counters"] | {"global_step": self._completed_step}}
 
     def export(self, exchange: bool = True) -> dict[str, Any]:
         """With `exchange`, every rank must call it. Without, the other ranks get new random streams on a resume."""
@@ -200,13 +218,25 @@ class Checkpoints:
         if step != self.saved_step or again:
             self._require_finite(state)
             self.require_sound_network()
-            if self.metrics.logs:
-                self.metrics.logs._secure()
-            self.store.folder = self.folder.path / _layout.CHECKPOINT  # which may have moved
-            self.store.save(state)
-            self.saved_step = step
-            self.folder._note(checkpoint=True)
+            for seconds in RETRY_SECONDS:
+                try:
+                    self._write(state)
+                    break
+                except OSError as error:
+                    if error.errno in (errno.ENOSPC, errno.EDQUOT):  # which waiting seldom cures
+                        raise
+                    time.sleep(seconds)
+            else:
+                self._write(state)
         self._saved_at = time.perf_counter()
+
+    def _write(self, state: dict[str, Any]) -> None:
+        if self.metrics.logs:
+            self.metrics.logs._secure()
+        self.store.folder = self.folder.path / _layout.CHECKPOINT  # which may have moved
+        self.store.save(state)
+        self.saved_step = state["counters"]["global_step"]
+        self.folder._note(checkpoint=True)
 
     def require_sound_network(self) -> None:
         """Finite weights can still be so large that the outputs are not."""

@@ -144,6 +144,7 @@ class Results:
     def conclude(self, state: dict[str, Any]) -> dict[str, Any] | None:
         """Save the final model and evaluate it. `state` is the last checkpoint."""
         folder, evaluation, replay = self.folder, None, None
+        folder.require_ours()
         if self.args.save_model or folder._models():  # an extended run must not keep an outdated model
             name = _layout.model_name(self.args.exp_name)
             folder._publish({name: self._model()})

@@ -1,5 +1,6 @@
 """A run's logs: TensorBoard's and `episodes.csv`. They are written in bulk, and training outlives them."""
 
+import contextlib
 import os
 import socket
 import time
@@ -11,6 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
+from cleanrl_utils.errors import RunError
 from cleanrl_utils.storage import _layout, _logs
 from cleanrl_utils.system import markdown
 from cleanrl_utils.system._console import say
@@ -71,7 +73,8 @@ class Logs:
         self._episodes.append(durably=True)
 
     def close(self) -> None:
-        self.flush()
+        with contextlib.suppress(RunError):  # the folder is no longer the run's
+            self.flush()
         self._before_writing = lambda: None
 
 

@@ -5,6 +5,7 @@ import csv
 import functools
 import re
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ HEADER = ",".join(EPISODE) + "\n"
 _HEADER_LINES = 20  # a title or export details may stand above the columns' names
 RECENT_BYTES = 1 << 19
 _HEAD = 12
+_OWN_ROWS = re.compile(rb"(?:\d+,[-+.\w]+,\d+,[.\d]+\n)*+[-+.,\de]*")  # the last may be unfinished
 
 
 def line(episode: tuple[int, float, int, float]) -> str:
@@ -32,9 +34,24 @@ def line(episode: tuple[int, float, int, float]) -> str:
 def is_as_written(path: Path) -> bool:
     """Whether `episodes.csv` holds nothing but the run's own rows, so that writing it anew loses no one's work."""
     header, _, rows = path.read_bytes().rstrip(b"\0").partition(b"\n")
-    return HEADER.encode().startswith(header) and bool(
-        re.fullmatch(rb"(?:\d+,[-+.\w]+,\d+,[.\d]+\n)*+[-+.,\de]*", rows)
-    )
+    return HEADER.encode().startswith(header) and bool(_OWN_ROWS.fullmatch(rows))
+
+
+def last_rows_if_intact(path: Path, size: int, count: int) -> list[Any] | None:
+    """The last 100 episodes within `size` bytes, if the file is as written and has `count` there. It is streamed."""
+    with path.open("rb") as file:
+        if file.readline() != HEADER.encode():
+            return None
+        last, left = deque[bytes](maxlen=100), count
+        size -= file.tell()
+        while lines := file.readlines(1 << 20):
+            if not _OWN_ROWS.fullmatch(b"".join(lines)):
+                return None
+            last.extend(wanted := lines[:left])
+            left, size = left - len(wanted), size - sum(map(len, wanted))
+    if left or size:
+        return None
+    return [tuple(kind(cell) for kind, cell in zip(EPISODE.values(), row.split(b","), strict=True)) for row in last]
 
 
 def read(path: Path, kinds: Kinds = EPISODE, last: int = 0) -> np.ndarray:

@@ -177,11 +177,11 @@ class Checkpoint:
 
         def save(boundary: int) -> _Chunk:
             start, stop = max(boundary, ring.oldest), min(boundary + CHUNK_ITEMS, ring.count)
-            if is_intact and stop in stored:
+            if is_intact and stop in stored and self._path(name, stored[stop]).exists():
                 return stored[stop]
             content = ring.read(start, stop).reshape(-1).view(np.uint8).data
             chunk = start, stop, secrets.token_hex(4) if is_frames else f"{zlib.crc32(content):08x}"
-            if chunk != stored.get(stop):
+            if chunk != stored.get(stop) or not self._path(name, chunk).exists():
                 with files.replacing(self._path(name, chunk)) as file:
                     file.write(zstandard.ZstdCompressor(level=1, write_checksum=True).compress(content))
             return chunk

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from cleanrl_utils import __version__, config
-from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.errors import RunError, UsageError, require
 from cleanrl_utils.storage import _layout, _logs, _sources, checkpoint, trust
 from cleanrl_utils.storage._layout import CHECKPOINT, CONFIG, EARLIER, EPISODES, EVALUATIONS, STATE, SUMMARY, VIDEOS
 from cleanrl_utils.system import files
@@ -41,7 +41,8 @@ class RunFolder:
         self.name, self.run_id = "", secrets.token_hex(6)
         self.origin: str | None = None  # how the model of `--load-model` was trained
         self.finished = False
-        self.episodes: list[Any] = []  # those logged before the checkpoint
+        self.episodes: list[Any] = []  # those logged before the checkpoint; the last ones, if the file is intact
+        self._episodes_size: int | None = None  # of an intact file, at the checkpoint
         self.event_sizes: dict[str, int] = {}  # likewise
         self.new_events = ""
         self._written: dict[str, Any] = {"checkpoint": False, "events": [], "outputs": {}}
@@ -103,15 +104,22 @@ class RunFolder:
         if is_new:
             self._made.append(path)
 
-    def _has_moved(self) -> bool:
-        """Follow a folder that has been renamed under the run. The open lock file went with it."""
-        with contextlib.suppress(OSError, ValueError):
-            folder = Path(f"/proc/self/fd/{self._lock and self._lock.fileno()}").readlink().parent
+    def require_ours(self) -> None:
+        """Before every write. The open lock file identifies the folder, which may have been renamed or replaced."""
+        assert self._lock
+        with contextlib.suppress(OSError):  # there is no /proc, or the file system does not answer just now
+            folder = Path(f"/proc/self/fd/{self._lock.fileno()}").readlink().parent
             if folder != self.path.resolve() and (folder / CONFIG).exists():
                 self.path = folder
                 say(f"The run folder has moved to {folder}.")
-                return True
-        return False
+        with contextlib.suppress(OSError):
+            lock, is_ours = self.path / _layout.LOCK, (self.path / CONFIG).exists()
+            if is_ours and not lock.exists() and self.run_id in (self.path / CONFIG).read_text():
+                self._lock.close()
+                self._take_lock()
+                self._made.clear()
+            if not (is_ours and lock.exists() and os.path.samestat(lock.stat(), os.fstat(self._lock.fileno()))):
+                raise RunError(f"{self.path} has been deleted or replaced, so this run stops and writes nothing there")
 
     def _read(self) -> None:
         self.saved = _layout.read_config(self.path)
@@ -174,6 +182,10 @@ class RunFolder:
             path.exists(),
             f"{path} is missing; put back a copy, or go on without its episodes after: touch {shlex.quote(str(path))}",
         )
+        size = state["log_sizes"].get(EPISODES, 0)
+        if "episodes" in state and (last := _logs.last_rows_if_intact(path, size, state["episodes"])) is not None:
+            self.episodes, self._episodes_size = last, size
+            return
         self.episodes = [row for row in _logs.read(path).tolist() if row[0] <= step]
         logged = state.get("episodes", len(self.episodes))
         if _logs.is_as_written(path):
@@ -206,8 +218,11 @@ class RunFolder:
         self._note(checkpoint=self.state is not None, events=[*self.event_sizes, self.new_events])
         self._note_state("running")
 
-        table = "".join([_logs.HEADER, *map(_logs.line, self.episodes)])
-        self._store({EPISODES: table.encode()}, _logs.is_as_written)
+        if self._episodes_size:
+            os.truncate(self.path / EPISODES, self._episodes_size)
+        else:
+            table = "".join([_logs.HEADER, *map(_logs.line, self.episodes)])
+            self._store({EPISODES: table.encode()}, _logs.is_as_written)
         for source in _sources.signed(self._sources):
             trust.remember(source)
         for name, source in self._sources.items():
@@ -244,7 +259,9 @@ class RunFolder:
         try:
             for name in (*names, CONFIG, SUMMARY):
                 if (self.path / name).is_file() and ".." not in Path(name).parts:
-                    files._write(kept / name, (self.path / name).read_bytes())
+                    (kept / name).parent.mkdir(parents=True, exist_ok=True)
+                    with (self.path / name).open("rb") as original, files.replacing(kept / name) as copy:
+                        shutil.copyfileobj(original, copy)
         except OSError:
             shutil.rmtree(kept, ignore_errors=True)
             raise

@@ -1,4 +1,4 @@
-"""Stop requests. A signal only sets a flag; work ends where the code next looks at it."""
+"""Stop requests. A signal sets a flag, and work ends where the code next looks at it, or inside `interruptible`."""
 
 import signal
 import threading
@@ -9,6 +9,7 @@ from cleanrl_utils.errors import Stopped
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _received = 0
+_is_interruptible = False
 
 
 def received() -> int:
@@ -26,6 +27,24 @@ def _note(number: int, _frame: object) -> None:
     if number == _received == signal.SIGINT:
         raise KeyboardInterrupt  # a second Ctrl-C does not wait
     _received = number
+    if _is_interruptible:
+        raise KeyboardInterrupt  # which an environment's `except Exception` lets through
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """For a call that may hang, or fail because the signal has also reached its child process."""
+    global _is_interruptible
+    try:
+        try:
+            _is_interruptible = True
+            raise_if_received()
+            yield
+        finally:
+            _is_interruptible = False
+    except BaseException:
+        raise_if_received()
+        raise
 
 
 @contextmanager
