@@ -196,6 +196,11 @@ def _settings(script: Any, model: models.Model, algorithm: str, given: dict[str,
     for name in given:
         require(name in names, f"{config.flag(name)} does not apply to this model, whose script has no such flag")
     require("env_id" in model.flags | given, f"{model.path} does not say which game it plays; give --env-id")
+    for name, value in (model.flags | given).items():
+        require(
+            value != models.WITHHELD or name == "load_model",
+            f"this model was uploaded without its {config.flag(name)}; give that to enjoy, or to load_agent as {name}=",
+        )
     if given.get("distribution_mode") == "exploration":  # one fixed level, whatever the run trained on
         given = {"num_levels": 0} | given
     if given.get("num_levels") == 0:

@@ -16,6 +16,7 @@ class Ring:
     """Items get the ids 0, 1, 2, ... The newest `capacity` of them can be read and changed by id."""
 
     def __init__(self, capacity: int, dtype: np.dtype) -> None:
+        dtype = np.dtype(dtype)
         require(not dtype.hasobject, "a Ring holds numbers, not Python objects; give its fields numeric types")
         self.capacity = capacity
         self.dtype = dtype

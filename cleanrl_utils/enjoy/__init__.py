@@ -64,6 +64,8 @@ class Args:
     """Record the first episode with the network's input, and what it makes of each action."""
     max_episode_frames: int | None = None
     """Cut an Atari game after this many frames; 18000 is the papers' five minutes. None: the run's."""
+    env_kwargs: str | None = None
+    """More arguments for gym.make, as JSON, where the script has that flag. None: the run's."""
 
 
 def enjoy(args: Args) -> Evaluation:
@@ -133,7 +135,7 @@ def find_model(args: Args) -> tuple[models.Model, Path | None]:
 
 
 def _given(args: Args) -> dict[str, Any]:
-    shared = ("env_id", "seed", "eval_episodes", "eval_epsilon", "max_episode_frames", *LEVEL_FLAGS)
+    shared = ("env_id", "env_kwargs", "seed", "eval_episodes", "eval_epsilon", "max_episode_frames", *LEVEL_FLAGS)
     return {name: getattr(args, name) for name in shared if getattr(args, name) is not None}
 
 

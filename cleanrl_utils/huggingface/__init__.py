@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, snapshot_download
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
@@ -106,27 +106,41 @@ def _candidates(owner: str, args: Any, run_id: str) -> list[str]:
     ]
 
 
-def _look(repo_id: str, public: bool, run_id: str | None) -> Any:
-    """What the Hub says of a repository that may be uploaded to. With a `run_id`, it may hold no other run."""
-    api = HfApi()
+class _Identity(NamedTuple):
+    """A run may replace its own upload, if it has come at least as far."""
+
+    run_id: str
+    total_timesteps: int
+
+
+def _look(repo_id: str, public: bool, ours: _Identity | None) -> tuple[Any, dict[str, Any]]:
+    """What the Hub says of a repository that may be uploaded to, and its `config.json`. With `ours`, no other run's."""
+    api, held = HfApi(), {}
     info = api.model_info(repo_id)
     names = [file.rfilename for file in info.siblings or ()]
-    if run_id and any(name.endswith(_layout.SUFFIX) for name in names):
-        if _layout.CONFIG not in names:
-            raise _Taken
+    if _layout.CONFIG in names:
         held = files.read_json(Path(str(api.hf_hub_download(repo_id, _layout.CONFIG, revision=info.sha))))
-        if held.get("wandb_id") != run_id:
-            raise _Taken
-    require(public or info.private, f"{repo_id} is public, so nothing is uploaded to it without --public")
-    return info
+    has_model = any(name.endswith(_layout.SUFFIX) for name in names)
+    if (
+        ours
+        and has_model
+        and (held.get("wandb_id") != ours.run_id or held["args"]["total_timesteps"] > ours.total_timesteps)
+    ):
+        raise _Taken
+    require(
+        public or info.private,
+        f"{repo_id} is public, so nothing is uploaded to it without --public. If the script lacks that flag, train "
+        "with --save-model, and upload with: python -m cleanrl_utils.huggingface RUN --public",
+    )
+    return info, held
 
 
 def announce(args: Any, run_id: str, sources: Sequence[str]) -> None:
     """Before training: refuse an upload that would be refused afterwards, and say what will go where."""
-    public = getattr(args, "public", False)
+    public, ours = getattr(args, "public", False), _Identity(run_id, args.total_timesteps)
     for repo_id in _candidates(check_access(args.hf_entity), args, run_id):
         try:
-            is_private = _retrying(functools.partial(_look, repo_id, public, run_id), RETRY_SECONDS[:2]).private
+            is_private = _retrying(functools.partial(_look, repo_id, public, ours), RETRY_SECONDS[:2])[0].private
         except _Taken:
             continue
         except RepositoryNotFoundError:
@@ -163,16 +177,18 @@ def push_to_hub(
 class _Upload:
     def __init__(self, args: Any, returns: Sequence[float], algo_name: str, folder: Path, videos: str | Path) -> None:
         require(len(returns), "there are no evaluation returns to put on the card")
-        self.flags, self.algo_name = _contents.public_flags(config.plain_flags(args)), algo_name
         self.returns = [float(score) for score in returns]
         model = models.read(models.path_in(folder, args.exp_name))
         saved = _layout.read_config(folder) if (folder / _layout.CONFIG).exists() else {}
+        self.flags, self.algo_name = _contents.public_flags(config.plain_flags(args), saved), algo_name
         script = _layout.script_copy(folder, saved) if saved else Path(sys.argv[0])
         self.sources = {}
         if script.suffix == ".py" and script.is_file():
             self.sources = models.sources_of(model, script) or _sources.collect(script, args.env_id)
-        self.files: dict[str, Any] = {model.path.name: _contents.model_file(model)} | self.sources
-        self.files |= _contents.event_files(folder) | ({_layout.CONFIG: _contents.config_file(saved)} if saved else {})
+        self.files: dict[str, Any] = {model.path.name: _contents.model_file(model, saved)} | self.sources
+        self.files |= _contents.event_files(folder)
+        if saved:
+            self.files[_layout.CONFIG] = _contents.config_file(saved, list(self.sources))
         replay = _layout.newest_video(Path(videos)) if videos else None
         if not replay and ("written" not in saved or _layout.REPLAY in saved["written"]["outputs"]):  # not the user's
             replay = folder / _layout.REPLAY
@@ -186,28 +202,39 @@ class _Upload:
         card = model_card.write(self.flags, self.returns, repo_id, self.algo_name, script, has_video, modules, edited)
         return card.encode()
 
-    def push(self, repo_id: str, public: bool, run_id: str | None, revision: str = "main", pr: bool = False) -> str:
+    def push(self, repo_id: str, public: bool, ours: _Identity | None, revision: str = "main", pr: bool = False) -> str:
         _require_valid(repo_id)
         api = HfApi()
         repo = _retrying(lambda: api.create_repo(repo_id, private=not public, exist_ok=True))
         uploads = {"README.md": self._card(repo.repo_id)} | self.files
 
         def commit() -> None:
-            info = _look(repo.repo_id, public, run_id)
+            info, held = _look(repo.repo_id, public, ours)
             place = f"the {'private' if info.private else 'public'} repository {repo.repo_id}"
             _console.say(f"Uploading to {place}: {', '.join(uploads)}")
+            if withheld := [config.flag(name) for name, value in self.flags.items() if value == models.WITHHELD]:
+                _console.say(f"Withheld, since it may hold a path, the host's name or a key: {', '.join(withheld)}")
+            if public and info.private:
+                _console.say("--public leaves an existing repository private; change that in its settings on the Hub.")
             if revision != "main" and not pr:
                 api.create_branch(repo.repo_id, branch=revision, exist_ok=True)
             replaced = (_layout.EVENTS, _layout.REPLAY, f"*{_layout.SUFFIX}")  # they would describe an earlier upload
             present = set(api.list_repo_files(repo.repo_id, revision=revision)) - uploads.keys()
-            stale = [CommitOperationDelete(name) for name in present if any(fnmatch(name, kind) for kind in replaced)]
+            stale = {
+                name
+                for name in present
+                if name in held.get("code", ()) or any(fnmatch(name, kind) for kind in replaced)
+            }
             api.create_commit(
                 repo.repo_id,
-                [*stale, *(CommitOperationAdd(name, content) for name, content in uploads.items())],
+                [
+                    *map(CommitOperationDelete, stale),
+                    *(CommitOperationAdd(name, content) for name, content in uploads.items()),
+                ],
                 commit_message=f"Upload {self.algo_name} on {self.flags['env_id']}",
                 revision=revision,
                 create_pr=pr,
-                parent_commit=info.sha if run_id else None,  # if another run got there first, this is a 412
+                parent_commit=info.sha if ours else None,  # if another run got there first, this is a 412
             )
 
         _retrying(commit)
@@ -229,12 +256,12 @@ def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = No
     try:
         if repo_id:
             return upload.push(repo_id, public, None)
-        default, own = _candidates(entity or args.hf_entity, args, saved["wandb_id"])
-        try:
-            return upload.push(default, public, saved["wandb_id"])
-        except _Taken:
-            _console.say(f"{default} holds another run, so this one gets a repository of its own.")
-            return upload.push(own, public, None)
+        for name in _candidates(entity or args.hf_entity, args, saved["wandb_id"]):
+            try:
+                return upload.push(name, public, _Identity(saved["wandb_id"], args.total_timesteps))
+            except _Taken:
+                _console.say(f"{name} holds another run, or a later result of this one.")
+        raise UsageError("name a repository for this run with --hf-repository")
     except UsageError:
         raise
     except HUB_ERRORS as error:

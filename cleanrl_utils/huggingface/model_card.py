@@ -9,6 +9,7 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from cleanrl_utils import SCRIPTS, config
 from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.storage import models
 from cleanrl_utils.system import markdown
 
 
@@ -36,6 +37,8 @@ def write(
         ],
     )
     playing = {"hf_repository": repo_id} | {name: flags.get(name) for name in ("env_id", "seed", "eval_epsilon")}
+    if flags.get("env_kwargs") == models.WITHHELD:
+        playing["env_kwargs"] = models.WITHHELD
     playing["eval_episodes"] = len(returns)
     download = shlex.join(["hf", "download", repo_id, script or "", *modules, "--local-dir", "downloaded"])
     is_own = script and (edited or (modules and ":" in env_id) or script.removesuffix(".py") not in SCRIPTS.values())

@@ -82,8 +82,14 @@ def caveats(experiments: list[study.Experiment], rows: list[Row], score: str) ->
 
 def _pooled(experiments: list[study.Experiment]) -> list[str]:
     """What `--name` has put together."""
-    mixed = {one.name: _provenance.differences(one.runs) for one in experiments}
-    return [f"Pooled by name: the runs of {name} differ in {', '.join(keys)}" for name, keys in mixed.items() if keys]
+    lines = []
+    for one in experiments:
+        if one.mixed:
+            repeats = (
+                f", and of those with one seed only the latest counts ({one.repeats} left out)" if one.repeats else ""
+            )
+            lines.append(f"Pooled by name: the runs of {one.name} differ in {', '.join(one.mixed)}{repeats}")
+    return lines
 
 
 def _incomparable(experiments: list[study.Experiment], rows: list[Row], score: str) -> list[str]:

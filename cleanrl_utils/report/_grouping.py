@@ -213,6 +213,7 @@ def settle(experiment: Experiment, readable: set[Path], problems: list[str]) -> 
             line = f"Left out: {run.path} has the same learning flags and seed as the later {kept.path}"
             remedy = f", which has other {' and '.join(others)}; to compare them, give each folder its own --name"
             problems.append(line + remedy if others else line)
+    experiment.mixed, experiment.repeats = _provenance.differences(runs), len(runs) - len(latest)
     experiment.games = _split((latest[slot] for slot in sorted(latest)), lambda run: run.game)
 
     unfinished, experiment.unfinished = [run for run in experiment.unfinished if run.path in readable], []

@@ -8,18 +8,29 @@ from cleanrl_utils.envs import _suites
 from cleanrl_utils.report._runs import Result
 from cleanrl_utils.storage import _layout, _sources
 
-OF_THE_AGENT = ("code", "bf16", "extended_from", "pretraining", "onefile-rl")  # and not of the environment
+OF_THE_AGENT = (
+    "code",
+    "imported code",
+    "bf16",
+    "extended_from",
+    "pretraining",
+    "onefile-rl",
+)  # and not of the environment
 _EMULATORS = {_suites.ATARI.name: ("ale-py", "envpool"), _suites.PROCGEN.name: ("envpool",)}
 
 
 def of(run: Result) -> dict[str, str]:
     """A value such as `a+b` means that the run began with one and was resumed with the other."""
     end = run.summary["global_step"] if run.finished else math.inf
-    starts = [start for start in _layout.starts(dict(run.config)) if start["step"] < end]
-    found = _code(run, end) if run.script.is_file() else {"code": "unknown"}
+    every_start = _layout.starts(dict(run.config))  # one at the last step trained nothing, but it evaluated
+    starts = [start for start in every_start if start["step"] < end]
+    found = _code(run) if run.script.is_file() else {"code": "unknown"}
+    for kind, key in {"script": "imported code", "environment": f"{run.game} code"}.items():
+        if digests := [f"#{start['elsewhere'][kind]}" for start in every_start if kind in start.get("elsewhere", {})]:
+            found[key] = _history(digests)
     found["bf16"] = _history("bf16" in (start["device"] or str(run.flags.get("precision"))) for start in starts)
     for library in (*_EMULATORS.get(run.suite.name, ()), "onefile-rl"):
-        found[library] = _history(start["versions"].get(library, "unknown") for start in starts)
+        found[library] = _history(start["versions"].get(library, "unknown") for start in every_start)
     other_totals = (start["total"] for start in starts if start["total"] != run.flags["total_timesteps"])
     found["extended_from"] = _history(other_totals) or "None"  # its schedules followed those totals for a while
     if model := run.flags.get("load_model"):
@@ -32,10 +43,10 @@ def _history(values: Iterable[object]) -> str:
     return "+".join(map(str, dict.fromkeys(values)))
 
 
-def _code(run: Result, end: float) -> dict[str, str]:
+def _code(run: Result) -> dict[str, str]:
     """The environment's module has a key of its own, so that it counts only among runs of that environment."""
     scripts, environments = [], []
-    for step in _sources.stages(run.script, run.flags["env_id"], end):
+    for step in _sources.stages(run.script, run.flags["env_id"]):
         script, everything = (_sources.collect(run.script, env_id, step=step) for env_id in ("", run.flags["env_id"]))
         scripts.append(f"#{_sources.digest(*script.values())}")
         if modules := [source for name, source in everything.items() if name not in script]:

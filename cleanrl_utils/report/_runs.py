@@ -109,6 +109,8 @@ class Experiment:
     games: dict[str, list[Result]]  # the finished runs, which alone have scores
     unfinished: list[Result] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)  # all that tells it from others of its --exp-name
+    mixed: list[str] = field(default_factory=list)  # the provenance in which its runs differ, which takes --name
+    repeats: int = 0  # runs that were left out for having the seed of a later one
 
     @property
     def runs(self) -> list[Result]:

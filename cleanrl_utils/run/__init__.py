@@ -26,7 +26,7 @@ from cleanrl_utils.errors import Diverged, EnvironmentFailed, RunError, Stopped,
 from cleanrl_utils.run import _audit, _wrappers, tracking
 from cleanrl_utils.run._checkpoints import Checkpoints, Parts, statistics_in
 from cleanrl_utils.run.progress import _Metrics
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.storage import _attributes, _layout
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import _console, files, machine, signals
 
@@ -192,10 +192,14 @@ class Run:
         if self.finished:
             raise _AlreadyFinished
         seeds, video_name = self._env_seeds(), self.name if self.args.capture_video and self.is_main else None
+        states = seeding.get_states(self.accelerator.device)
         self._envs = _guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
         _audit.require_fit_games(self._envs, len(seeds))
-        if not self._state:
-            _wrappers.require_fixed_observations(lambda: self._script.make_envs(self.args, [0]), self._envs)
+        if not self._state and _wrappers.may_learn(self._envs):
+            self._games.close()  # an environment may allow only one instance at a time
+            _wrappers.require_fixed_observations(lambda: self._script.make_envs(self.args, [0]))
+            seeding.set_states(states, self.accelerator.device)
+            self._envs = _guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
         stops_at_once = not self._has_ranks  # ranks have to agree on where they stop
         return _guard.guarded(_seeded(self._envs, seeds), self.args.env_id, stops_at_once)
 
@@ -204,6 +208,7 @@ class Run:
         network = self._script.make_network(self.args, envs).to(self.accelerator.device)
         if self._network is None:
             self._network, self._envs, self._shapes = network, self._envs or envs, _audit.shapes_of(network)
+            self._as_made = _attributes.read({"network": network})
             if self._first_model:
                 self.accelerator.notes += self._first_model.load_weights(network, self._envs)
         return network
@@ -223,7 +228,7 @@ class Run:
         wrappers = statistics_in([self._envs, *caller.f_locals.values()])
         parts = _audit.network_first(parts, self._network, self._shapes) | wrappers
         self._total_steps, self._parts = total_steps, Parts(parts)
-        checkpoints = Checkpoints(self._folder, self._parts, self.count, self.accelerator.device)
+        checkpoints = Checkpoints(self._folder, self._parts, self.count, self.accelerator.device, self._as_made)
         self._look_over(caller)
         distributed.on_main(lambda: self._try_agent(checkpoints))
         checkpoints.restore(state)

@@ -130,7 +130,11 @@ class Checkpoints:
     metrics: _Metrics
     trial: Any = None  # of the network's outputs, where there is one
 
-    def __init__(self, folder: RunFolder, parts: Parts, count: SimpleNamespace, device: torch.device) -> None:
+    def __init__(
+        self, folder: RunFolder, parts: Parts, count: SimpleNamespace, device: torch.device, as_made: dict[str, Any]
+    ) -> None:
+        """`as_made` are the attributes that `make_network` gave the network."""
+        self._as_made = as_made
         self.folder, self.parts, self.count, self.device = folder, parts, count, device
         self.store = checkpoint.Checkpoint(folder.path / _layout.CHECKPOINT)
         self.saved_step: int | None = None
@@ -192,7 +196,8 @@ class Checkpoints:
             self._require_one_agent()
         return {
             "parts": checkpoint.export(self.parts.now()),
-            "numbers": self.changed_attributes(),
+            "numbers": _attributes.changed(self.parts.now(), self._first_attributes),
+            "attributes": self.model_attributes(),
             "counters": dict(vars(self.count)),
             "random": randoms,
             "seconds": dict(self.metrics.seconds),
@@ -201,8 +206,8 @@ class Checkpoints:
             **self.results,
         }
 
-    def changed_attributes(self) -> dict[str, Any]:
-        return dict(sorted(_attributes.read(self.parts.now()).items() - self._first_attributes.items()))
+    def model_attributes(self) -> dict[str, Any]:
+        return _attributes.changed({"network": self.parts.network}, self._as_made)
 
     def _require_one_agent(self) -> None:
         for name, part in self.parts.now().items() if distributed.size() > 1 else ():

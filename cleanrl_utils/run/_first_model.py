@@ -45,7 +45,7 @@ class FirstModel:
         flags["load_model"] = bool(flags.get("load_model"))
         if self._is_same_env:
             flags["env_id"] = "the same"
-        recipe = hashlib.sha256(ascii([label.get("player"), *sorted(flags.items())]).encode()).hexdigest()[:8]
+        recipe = hashlib.sha256(ascii([label.get("lineage"), *sorted(flags.items())]).encode()).hexdigest()[:8]
         return f"#{recipe}@{'best' if label.get('snapshot') == 'best' else label.get('step', 'end')}"
 
     def load_weights(self, network: nn.Module, envs: Any) -> list[str]:
@@ -62,6 +62,7 @@ class FirstModel:
         else:
             with self._suggesting_transfer():
                 models.load_into(network, model)
+                _attributes.restore({"network": network}, model.label.get("attributes", {}))
                 others = self._flags_that_matter(model, envs)
                 require(not others, f"{model.path} is from another network, made with {others}")
             players = {model.label.get("player"), _sources.player(self._folder._sources[self._folder.script.name])}

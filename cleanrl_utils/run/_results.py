@@ -55,7 +55,8 @@ class Results:
                 "flags": label["flags"] | self._terms,
             }
         parts, network = self.checkpoints.parts.now(), self.checkpoints.parts.network
-        label["attributes"] = _attributes.of_part(self.checkpoints.changed_attributes(), next(iter(parts)))
+        label["attributes"] = self.checkpoints.model_attributes()
+        label["lineage"] = self.folder.lineage()
         label["reward_statistics"] = _attributes.reward_statistics(_state.live(parts))
         return models._serialized(network, **label, step=self.count.global_step, player=_player(self.folder))
 

@@ -1,82 +1,100 @@
 """Finds wrappers that learn how to change observations. A model lacks their state, so it would be played wrongly."""
 
+import copy
+import itertools
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
-from torch import Tensor
 
 from cleanrl_utils import seeding
 from cleanrl_utils.envs import _layers
-from cleanrl_utils.errors import require
+from cleanrl_utils.errors import UsageError
 from cleanrl_utils.storage import _state
+from cleanrl_utils.system import signals
 
-_STEPS = 8
-_KNOWN = ("gymnasium.", "stable_baselines3.", "cleanrl_utils.")
+_STEPS, _PASSES = 64, 7
+_SHORT_MEMORY = 8  # steps after a reset that may still show the episode before, as with a delay
+_LIBRARIES = ("gymnasium.", "stable_baselines3.", "cleanrl_utils.")
 _INHERITED = {*vars(gym.Wrapper(gym.Env())), *vars(gym.vector.VectorWrapper(gym.vector.VectorEnv()))}
-Learned = dict[tuple[int, str], Any]  # by the layer's place and the attribute's name
 
 
-def require_fixed_observations(make: Callable[[], Any], envs: Any) -> None:
-    """Play a few steps twice, the second time with the floats that the first left in the wrappers."""
-    if isinstance(envs.unwrapped, gym.vector.AsyncVectorEnv):  # whose wrappers are in other processes
-        in_this_process = envs.unwrapped.env_fns[:1]
-        _compare(lambda: gym.vector.SyncVectorEnv(in_this_process))
-    if any(map(_may_learn, _layers(envs))):
-        _compare(make)
+def may_learn(envs: Any) -> bool:
+    return isinstance(envs.unwrapped, gym.vector.AsyncVectorEnv) or any(map(_is_suspect, _layers(envs)))
 
 
-def _may_learn(layer: Any) -> bool:
-    """A wrapper of the user's that holds a number or a place for one, or any layer with a `RunningMeanStd`."""
-    is_wrapper = isinstance(layer, gym.Wrapper | gym.vector.VectorWrapper)
+def _is_suspect(layer: Any) -> bool:
+    """It has a `RunningMeanStd`, or is a wrapper with code of the user's and a place to keep a number."""
     own = [value for name, value in vars(layer).items() if name not in _INHERITED]
-    has_numbers = any(isinstance(value, int | None) or _floats(value) for value in own)
-    is_unknown = is_wrapper and not type(layer).__module__.startswith(_KNOWN)
-    is_unknown &= has_numbers or isinstance(layer, gym.ObservationWrapper)
-    return is_unknown or any(map(_state.is_statistics, vars(layer).values()))
+    if any(map(_state.is_statistics, own)) or type(layer) is gym.wrappers.TransformObservation:
+        return True
+    is_user_s = not type(layer).__module__.startswith(_LIBRARIES) and layer is not layer.unwrapped
+    return is_user_s and (
+        isinstance(layer, gym.ObservationWrapper) or not all(isinstance(value, list) for value in own)
+    )
 
 
-def _compare(make: Callable[[], Any]) -> None:
-    fresh, learned, names = _play(make, {})
-    has_vectors = any(_state.is_statistics(value) and np.ndim(value.mean) for value in learned.values())
-    if learned and _play(make, learned)[0] != fresh:
-        is_repeatable = _play(make, {})[0] == fresh
-        require(
-            not is_repeatable and not has_vectors,
-            f"the observations depend on running statistics ({names}), which the model would lack, so evaluation "
-            "would see other inputs; keep them in buffers of the network",
-        )
+def require_fixed_observations(make: Callable[[], Any]) -> None:
+    with seeding.seeded(0), signals.interruptible():
+        with closing(make()) as envs:
+            _try_layers(envs)
+        if isinstance(envs.unwrapped, gym.vector.AsyncVectorEnv):  # whose wrappers are in other processes
+            with closing(envs.unwrapped.env_fns[0]()) as env:
+                _try_layers(env)
 
 
-def _play(make: Callable[[], Any], given: Learned) -> tuple[list[bytes], Learned, str]:
-    """The observations, and the attributes whose floats have changed, with their names."""
-    with seeding.seeded(0), closing(make()) as envs:
-        layers = list(filter(_may_learn, _layers(envs)))
-        for (place, name), value in given.items():
-            vars(layers[place])[name] = value
-        before = [{name: _floats(value) for name, value in vars(layer).items()} for layer in layers]
-        envs.action_space.seed(0)
-        seen = [_bytes(envs.reset(seed=[0])[0])]
-        seen += [_bytes(envs.step(envs.action_space.sample())[0]) for _ in range(_STEPS)]
-        learned = {
-            (place, name): value
-            for place, layer in enumerate(layers)
-            for name, value in vars(layer).items()
-            if _floats(value) != before[place].get(name, b"")
-        }
-    return seen, learned, ", ".join(f"{type(layers[place]).__name__}.{name}" for place, name in learned)
+def _try_layers(envs: Any) -> None:
+    for layer in filter(_is_suspect, reversed(_layers(envs))):
+        is_learning = _has_vector_statistics(layer) and layer is layer.unwrapped
+        with suppress(Exception):  # a wrapper that cannot work on a recording is left to the real run
+            is_learning = is_learning or (layer is not layer.unwrapped and _learns(layer))
+        if is_learning:
+            raise UsageError(
+                f"{type(layer).__name__} changes observations by what it saw in earlier episodes. The model would lack "
+                "that, so evaluation would see other inputs. Keep statistics in buffers of the network, or clear "
+                "the state in reset"
+            )
 
 
-def _bytes(obs: Any) -> bytes:
-    return b"".join(np.asarray(leaf).tobytes() for _, leaf in _state.leaves(obs))
+def _has_vector_statistics(layer: Any) -> bool:
+    return any(_state.is_statistics(value) and np.ndim(value.mean) for value in vars(layer).values())
 
 
-def _floats(value: Any) -> bytes:
-    """Those in a number, an array, a container, or the attributes of a helper object."""
-    is_helper = hasattr(value, "__dict__") and not isinstance(value, gym.Env | gym.vector.VectorEnv | Tensor | type)
-    leaves = [leaf for _, leaf in _state.leaves(vars(value) if is_helper else value)]
-    numbers = [leaf for leaf in leaves if isinstance(leaf, float | np.number | np.ndarray | Tensor)]
-    arrays = [np.asarray(leaf.detach().cpu().float() if isinstance(leaf, Tensor) else leaf) for leaf in numbers]
-    return b"".join(array.tobytes() for array in arrays if array.dtype.kind == "f")
+def _learns(wrapper: Any) -> bool:
+    """Feed it one recording again and again. Statistics make its outputs drift and then settle; noise never settles."""
+    first, steps = _recording(wrapper.env)
+    passes = []
+    for _ in range(_PASSES):
+        tape = itertools.cycle(steps)
+        with (
+            mock.patch.object(wrapper.env, "reset", lambda **options: copy.deepcopy(first)),
+            mock.patch.object(wrapper.env, "step", lambda action, tape=tape: copy.deepcopy(next(tape))),
+        ):
+            wrapper.action_space.seed(0)
+            wrapper.reset()
+            seen = [_numbers(wrapper.step(wrapper.action_space.sample())[0]) for _ in range(_STEPS)]
+        passes.append(np.concatenate(seen[_SHORT_MEMORY:]))
+        is_untouched = all(np.array_equal(ours, _numbers(step[0])) for ours, step in zip(seen, steps, strict=True))
+        if is_untouched and not _has_vector_statistics(wrapper):  # which may apply only after a while
+            return False
+    drift, last_change = (np.abs(passes[-1] - other).mean() for other in (passes[0], passes[-2]))
+    return bool(drift > 1e-3 * np.abs(passes[-1]).mean() and drift > 3 * last_change)
+
+
+def _recording(env: Any) -> tuple[Any, list[Any]]:
+    """The result of a reset, and of some steps as if they were one episode."""
+    env.action_space.seed(0)
+    first, steps = copy.deepcopy(env.reset(seed=0)), []
+    for _ in range(_STEPS):
+        obs, reward, terminated, truncated, info = copy.deepcopy(env.step(env.action_space.sample()))
+        steps.append((obs, reward, terminated & False, truncated & False, info))
+        if isinstance(env, gym.Env) and (terminated or truncated):
+            env.reset()
+    return first, steps
+
+
+def _numbers(obs: Any) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf).astype(np.float32) for _, leaf in _state.leaves(obs)])

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from cleanrl_utils.storage import _state
 
 _MOMENTS = ("mean", "var", "count")
+_OF_THIS_PROCESS = ("training", "fused")  # a module's mode, and whether an LSTM uses cuDNN
 
 
 def _holders(parts: dict[str, Any]) -> dict[str, Any]:
@@ -21,36 +23,41 @@ def _holders(parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def read(parts: dict[str, Any]) -> dict[str, Any]:
-    """Each number or text, as in `agent.temperature`. The package's private ones belong to this process."""
-    found = {}
+    """Each number or text, as in `agent.temperature`. A tensor of one number is given as a list of that number."""
+    found: dict[str, Any] = {}
     for prefix, holder in _holders(parts).items():
         is_ours = type(holder).__module__.startswith("cleanrl_utils.")
         for name, value in vars(holder).items():
-            value = value.item() if isinstance(value, np.generic) else value
-            if type(value) in (bool, int, float, str) and name != "training" and not (is_ours and name[0] == "_"):
-                found[f"{prefix}.{name}"] = value
+            if name in _OF_THIS_PROCESS or (is_ours and name.startswith("_")):
+                continue
+            if isinstance(value, Tensor) and value.dim() == 0:
+                found[f"{prefix}.{name}"] = [value.item()]
+            elif type(plain := value.item() if isinstance(value, np.generic) else value) in (bool, int, float, str):
+                found[f"{prefix}.{name}"] = plain
     return found
 
 
+def changed(parts: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in read(parts).items() if name not in before or before[name] != value}
+
+
 def restore(parts: dict[str, Any], values: dict[str, Any]) -> None:
+    """Only a plain value is replaced, since a downloaded model's label may name any attribute."""
     holders = _holders(parts)
     for key, value in values.items():
         prefix, _, name = key.rpartition(".")
-        if prefix in holders:
-            attributes = vars(holders[prefix])
-            if isinstance(attributes.get(name), int) and isinstance(value, float) and value.is_integer():
-                value = int(value)  # release 6ef6d37 stored every number as a float
-            if _is_other(attributes.get(name), value):
-                attributes[name] = value
-
-
-def _is_other(present: object, value: object) -> bool:
-    """Only a plain value is replaced, since a downloaded model's label may name any attribute."""
-    return isinstance(present, int | float | str | np.generic | None) and present != value
+        attributes = vars(holders[prefix]) if prefix in holders else {}
+        present = attributes.get(name)
+        if isinstance(present, Tensor) and present.dim() == 0 and isinstance(value, list):
+            present.detach().fill_(*value)  # the script or a CUDA graph may hold that tensor
+        elif isinstance(present, int) and isinstance(value, float) and value.is_integer():
+            attributes[name] = int(value)  # release 6ef6d37 stored every number as a float
+        elif isinstance(present, int | float | str | np.generic | Tensor | None):
+            attributes[name] = torch.tensor(*value) if isinstance(value, list) else value
 
 
 def of_part(values: dict[str, Any], key: str) -> dict[str, Any]:
-    """Those of one part, named as in a model's label."""
+    """Those of one part, named as in a model's label. A checkpoint of release 6ef6d37 has no others."""
     return {f"network{name.removeprefix(key)}": value for name, value in values.items() if name.startswith(f"{key}.")}
 
 

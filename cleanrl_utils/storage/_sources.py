@@ -82,6 +82,20 @@ def _imports(source: bytes, package: tuple[str, ...]) -> list[tuple[str, ...]]:
     return [name[:end] for name in names for end in range(1, len(name) + 1)]
 
 
+def elsewhere(sources: Sources, env_id: str) -> dict[str, str]:
+    """Digests of the loaded modules that are neither among `sources` nor installed, as on `PYTHONPATH`."""
+    own = {name.partition("/")[0].removesuffix(".py") for name in sources} | {"cleanrl_utils", *sys.stdlib_module_names}
+    environment = {env_id.partition(":")[0].partition(".")[0]} if ":" in env_id else set()
+    script = {name[0] for source in sources.values() for name in _imports(source, ()) if name}
+    found = {}
+    for kind, packages in {"script": script - environment - own, "environment": environment - own}.items():
+        modules = (module for name, module in sorted(sys.modules.items()) if name.partition(".")[0] in packages)
+        paths = [path for module in modules if (path := vars(module).get("__file__")) and "-packages" not in path]
+        if code := [Path(path).read_bytes() for path in paths if path.endswith(".py") and Path(path).is_file()]:
+            found[kind] = digest(*code)
+    return found
+
+
 def write(sources: Sources, folder: Path) -> None:
     for name, source in sources.items():
         files._write(folder / name, source)
@@ -100,15 +114,15 @@ def earlier_versions(path: Path) -> list[tuple[int, Path]]:
     return [(step, other) for step, _, other in found]
 
 
-def stages(script: Path, env_id: str, last_step: float) -> list[float]:
+def stages(script: Path, env_id: str) -> list[float]:
     """The last step of each stretch that a run trained with one version of its code."""
     edits = {step for name in collect(script, env_id) for step, _ in earlier_versions(script.parent / name)}
-    return [*sorted(step for step in edits if 0 < step < last_step), last_step]
+    return [*sorted(step for step in edits if step), math.inf]
 
 
 def every_version(script: Path, env_id: str) -> list[str]:
     """The names of all the code that a run folder keeps."""
-    names = {name for step in stages(script, env_id, math.inf) for name in collect(script, env_id, step=step)}
+    names = {name for step in stages(script, env_id) for name in collect(script, env_id, step=step)}
     earlier = (path for name in names for _, path in earlier_versions(script.parent / name))
     return [*names, *(path.relative_to(script.parent).as_posix() for path in earlier)]
 

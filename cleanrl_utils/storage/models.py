@@ -20,6 +20,7 @@ from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.storage import _attributes, _earlier, _layout, _sources, _state, checkpoint
 from cleanrl_utils.system import files
 
+WITHHELD = "<withheld>"  # an uploaded flag that was not fit to publish
 _EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon")  # a resume may change them, so a snapshot carries its own
 
 
@@ -108,7 +109,8 @@ def _of_run(folder: Path, snapshot: str | None = None) -> Model:
     is_current = snapshot or (is_ours and path.exists() and (folder / _layout.SUMMARY).exists())
     if not is_current and (state := checkpoint.read_state(folder / _layout.CHECKPOINT)):
         name, label = next(iter(state["parts"])), {"step": state["counters"]["global_step"]}
-        label["attributes"] = _attributes.of_part(state.get("numbers", {}), name)
+        label["attributes"] = state.get("attributes") or _attributes.of_part(state.get("numbers", {}), name)
+        label["lineage"] = config.get("lineage")
         label["reward_statistics"] = _attributes.reward_statistics_in(state)
         weights = _plain(_state.decode(state["parts"][name]))
         weights._metadata = {"": {"onefile_rl": json.dumps(label)}}

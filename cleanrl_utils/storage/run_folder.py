@@ -47,6 +47,7 @@ class RunFolder:
         self.new_events = ""
         self._written: dict[str, Any] = {"checkpoint": False, "events": [], "outputs": {}}
         self._sources = _sources.collect(script, args.env_id, Path()) if script.is_file() else {}
+        self._code = list(_sources.collect(script).values()) if script.is_file() else []  # without the environment's
         self._made: list[Path] = []
         self._lock: TextIO | None = None
 
@@ -127,6 +128,7 @@ class RunFolder:
         _require_same_script(self.path, self.saved, self.script)
         self.name = files.safe_name(self.saved["run_name"], limit=240)
         self.run_id = self.saved.get("wandb_id") or self.run_id
+        self.origin = self.saved.get("origin")
         self._written = self.saved.get("written") or self._written_by_version_1(self.saved["args"])
         summary = _layout.read_summary(self.path)
         before, now = self.saved["args"]["total_timesteps"], self.args.total_timesteps
@@ -193,12 +195,17 @@ class RunFolder:
         if len(self.episodes) != logged:
             say(f"warning: {path} has {len(self.episodes):,} episodes, not {logged:,}, so reports leave this run out.")
 
+    def lineage(self) -> str:
+        """A digest of the code that trains the run and of its starting model, by which a later run knows its own."""
+        return _sources.digest(*self._code, f"origin = {self.origin!r}".encode())
+
     def new_config(self, device: str, step: int) -> dict[str, Any]:
         identity = {"run_name": self.name, "wandb_id": self.run_id}
         new = _describe(self.args, self.algorithm, self.script, device)
         earlier = [start for start in _layout.starts(self.saved) if start["step"] < step] if step else []
         start = {"step": step, "total": self.args.total_timesteps, "device": device, "versions": new["versions"]}
-        return new | identity | {"starts": [*earlier, start], "origin": self.origin or self.saved.get("origin")}
+        start["elsewhere"] = _sources.elsewhere(self._sources, self.args.env_id)
+        return new | identity | {"starts": [*earlier, start], "origin": self.origin, "lineage": self.lineage()}
 
     def begin(self, new_config: dict[str, Any], step: int) -> None:
         """Take the folder back to its checkpoint, and write `config.json` and a copy of the script.

@@ -26,7 +26,7 @@ def test_a1_an_upload_is_private_lists_its_files_and_holds_no_path_or_host(hub, 
     monkeypatch.setattr(socket, "gethostname", lambda: HOST)
     Path("leaky_game.py").write_text(GAME)
     home = tmp_path / "private folder"
-    options = {"levels": str(home / "levels.json"), "server": f"http://{HOST}:80", "more": [f"-f {tmp_path}/a"], "n": 3}
+    options = {"levels": str(home / "levels.json"), "server": f"{HOST}:80"}
     flags = dict(env_id="leaky_game:Mine-v0", env_kwargs=json.dumps(options), save_model=True)
     run = train("ppo_gym", home / "run", **flags, load_model=str(train("ppo_gym", home / "first", **flags)))
     assert HOST in next(run.glob("events*")).name
@@ -39,13 +39,33 @@ def test_a1_an_upload_is_private_lists_its_files_and_holds_no_path_or_host(hub, 
         for secret in (HOST, "private folder", str(tmp_path.parent), tmp_path.name):
             assert secret not in name and secret.encode() not in content, (name, secret)
 
-    public = {"levels": "levels.json", "server": "http://localhost:80", "more": ["-f a"], "n": 3}
-    assert json.loads(flags_in(hub, repo)["env_kwargs"]) == public
+    assert flags_in(hub, repo)["env_kwargs"] == "<withheld>" and "a key: --load-model, --env-kwargs" in said
+    play = ["-m", "cleanrl_utils.enjoy", "--hf-repository", repo, "--env-id", flags["env_id"], "--json", "played"]
+    assert "without its --env-kwargs" in python(*play, code=2)
+    python(*play, "--env-kwargs", flags["env_kwargs"])
+    assert json.loads(Path("played").read_text())["returns"] == summary(run)["evaluation"]["returns"]
     weights = torch.load(io.BytesIO(files["ppo.cleanrl_model"]))
     torch.testing.assert_close(weights, torch.load(run / "ppo.cleanrl_model"), rtol=0, atol=0)
     for name in files:
         Path(name).write_bytes(files[name])
     assert scalars(".") == {tag: points for tag, points in scalars(run).items() if "hyperparameters" not in tag}
+
+
+def test_a1_a_flag_is_uploaded_as_it_is_or_not_at_all(hub):
+    train("ppo_gym", save_model=True)
+    local = ["/", "a/b.txt", HOST, f"{HOST.upper()}.example:1", "sqlite:////x.db", "-I/inc", "C:\\x", '{"api_key": 1}']
+    plain = ["{}", '{"map_name": "8x8", "size": 3}', f"{HOST}0"]
+    code = f"""
+import ppo, socket
+from cleanrl_utils.huggingface import push_to_hub
+socket.gethostname = lambda: {HOST!r}
+for i, text in enumerate({local + plain!r}):
+    push_to_hub(ppo.Args(env_kwargs=text), [1.0], f"tester/{{i}}", "PPO", "run")
+"""
+    python("-c", code)
+    cards = [files["README.md"].decode() for files in hub.repos.values()]
+    assert ["<withheld>" in card for card in cards] == [True] * len(local) + [False] * len(plain)
+    assert all(text in card for text, card in zip(plain, cards[len(local) :], strict=True))
 
 
 def test_a1_a2_only_public_makes_a_public_repository_or_uploads_to_one(hub):
@@ -57,6 +77,8 @@ def test_a1_a2_only_public_makes_a_public_repository_or_uploads_to_one(hub):
     assert hub.commits == 1 and summary("run")["global_step"] == 96
     python(*extension, "--public")
     assert list(hub.repos) == [REPO] and flags_in(hub, REPO)["total_timesteps"] == 128
+    python(*UPLOAD, "run/earlier/step-96")  # A3: which must not replace the later result
+    assert [flags_in(hub, repo)["total_timesteps"] for repo in hub.repos] == [128, 96] and hub.public == {REPO}
 
 
 def test_a1_a2_from_python(hub):
@@ -84,6 +106,14 @@ def test_a3_each_variant_gets_a_repository_of_its_own(at_once, hub):
         hub.before_commit = lambda: (hub.repos[REPO].update(landing), hub.heads.update({REPO: head}))
     python(*UPLOAD, "gamma=0.8")
     assert [flags_in(hub, repo)["gamma"] for repo in hub.repos] == [0.9, 0.8] and not hub.public
+
+
+def test_a_replaced_upload_leaves_none_of_its_code_behind(hub):
+    Path("first_game.py").write_text(GAME)
+    python(*UPLOAD, train("ppo_gym", "a", env_id="first_game:Mine-v0", save_model=True), "--hf-repository", "tester/x")
+    hub.repos["tester/x"]["demo.py"] = b"added by its owner"
+    python(*UPLOAD, train("ppo_gym", "b", save_model=True), "--hf-repository", "tester/x")
+    assert {name for name in hub.repos["tester/x"] if name.endswith(".py")} == {"ppo.py", "demo.py"}
 
 
 def test_a4_a_missing_folder_is_named(hub):

@@ -37,10 +37,11 @@ from cleanrl_utils.errors import RunError, Stopped
 SIMULATOR = """
 import os, pathlib, subprocess, time
 import gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
 
-class Sim(gym.Wrapper):
+class Sim(CartPoleEnv):
     def __init__(self, **options):
-        super().__init__(gym.make("CartPole-v1"))
+        super().__init__()
         self.steps = 0
         self.child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
@@ -51,13 +52,13 @@ class Sim(gym.Wrapper):
             exec(os.environ["AT_STEP_20"])
         self.child.stdin.write(b"x")
         assert self.child.stdout.read(1) == b"x"
-        return self.env.step(action)
+        return super().step(action)
 
     def close(self):
         self.child.stdin.write(b"x")
         self.child.kill()
 
-gym.register("Sim-v0", entry_point=lambda **options: Sim())
+gym.register("Sim-v0", entry_point=Sim)
 """
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from copies import edited
-from helpers import SCRIPTS, SMALL, environment, summary, train
+from helpers import SCRIPTS, SMALL, environment, python, summary, train, words
 from studies import drawn, table, write_run
 
 from cleanrl_utils import benchmark, config
@@ -49,7 +49,10 @@ def test_b1_different_code_is_a_different_experiment_until_it_is_named(seed, mon
     found = scores(monkeypatch)
     assert list(found.values()) == [[192.5, 191.5], [9.5]] and all(" code=#" in label for label in found)
     assert "192.00" in (latex := Path("reports/tables.tex").read_text()) and "9.50" in latex
-    if seed == 2:
+    if seed == 1:
+        assert scores(monkeypatch, "--name", "runs", "All") == {"All": [9.5, 191.5]}
+        assert "only the latest counts (1 left out)" in Path("reports/tables.tex").read_text()
+    else:
         for names in (["--name", "runs", "All"], [word for label in found for word in ("--name", label, "All")]):
             assert scores(monkeypatch, *names) == {"All": [192.5, 9.5, 191.5]}
             latex = Path("reports/tables.tex").read_text()
@@ -102,10 +105,24 @@ def test_b1_a_run_that_changed_on_the_way_is_apart_from_those_that_did_not(monke
 
 
 def test_b1_runs_that_began_from_unlike_models_are_apart(monkeypatch):
-    for seed, steps in ((1, 32), (2, 32), (3, 64)):
-        first = train("ppo_gym", f"first/{seed}", seed=seed, total_timesteps=steps, save_model=True)
-        train("ppo_gym", f"runs/{seed}", seed=seed, load_model=str(first))
-    assert list(scores(monkeypatch, column="seed").values()) == [[1, 2], [3]]
+    flipped = edited("ppo_gym", ('"loss": policy_loss', '"loss": -policy_loss'))
+    for seed, steps in ((1, 32), (2, 32), (3, 64), (4, 32)):
+        flags = dict(seed=seed, total_timesteps=steps, save_model=True)
+        first = flipped.run("first/4", **flags) if seed == 4 else train("ppo_gym", f"first/{seed}", **flags)
+        second = train("ppo_gym", f"second/{seed}", seed=seed, load_model=str(first))
+        train("ppo_gym", f"runs/{seed}", seed=seed, load_model=str(second))
+    assert list(scores(monkeypatch, column="seed").values()) == [[1, 2], [3], [4]]
+
+
+@pytest.mark.parametrize("place", [".", "lib"])
+def test_b1_an_edited_environment_counts_wherever_it_is_and_if_it_only_evaluated(place, monkeypatch):
+    Path(place).mkdir(exist_ok=True)
+    variables = {"PYTHONPATH": f"{environment()['PYTHONPATH']}:{Path(place).resolve()}", "PYTHONDONTWRITEBYTECODE": "1"}
+    for seed, reward, save_model in ((1, 1, True), (2, 1, False), (2, 100, True)):
+        Path(place, "moving.py").write_text(GAME.replace("REWARD = 1", f"REWARD = {reward}"))
+        flags = dict(env_id="moving:Game-v0", seed=seed, save_model=save_model, run_dir=f"runs/{seed}")
+        python(*words("ppo_gym", **flags), **variables)
+    assert list(scores(monkeypatch, column="evaluation").values()) == [[1], [100]]
 
 
 def test_b2_the_later_of_two_runs_with_one_seed_is_known_from_the_runs(monkeypatch):
@@ -156,8 +173,8 @@ def test_b4_a_reference_score_is_read_only_if_the_file_settles_it(rows, high, mo
 def test_b5_a_sweep_freezes_the_environment_s_module(monkeypatch):
     def sweep(seeds, *flags):
         command = config.command_line(["python", SCRIPTS["ppo_gym"].__file__], SMALL["ppo_gym"])
-        words = ["--env-ids", "frozen:Game-v0", "--num-seeds", str(seeds), "--command", command, "--out", "runs"]
-        benchmark.sweep([*words, "--no-check", "--workers", "1", *flags])
+        runs = ["--env-ids", "frozen:Game-v0", "--num-seeds", str(seeds), "--command", command, "--out", "runs"]
+        benchmark.sweep([*runs, "--no-check", "--workers", "1", *flags])
         return [summary(path.parent)["training_return"] for path in sorted(Path("runs").glob("*/summary.json"))]
 
     Path("frozen.py").write_text(GAME)

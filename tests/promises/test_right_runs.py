@@ -57,20 +57,24 @@ def test_b7_the_caller_keeps_its_generators_and_its_threads(monkeypatch):
         assert same(callers_state(), before) and not on_gpus
 
 
-def test_b8_numbers_on_a_part_come_back_in_a_resume_and_in_the_model():
-    anneal = "agent.temperature /= 2; agent.actor._updates += 1; agent.phase = 'late'"
+@pytest.mark.parametrize("half", ["0.5", "torch.tensor(0.5)"])
+def test_b8_numbers_on_a_part_come_back_in_a_resume_and_in_the_model(half):
+    anneal = f"agent.temperature *= {half}; agent.actor._updates += 1; agent.phase = 'late'"
     script = edited(
         "ppo_gym",
         ("        channels_last(self)\n", "...        self.temperature, self.actor._updates = 1, 0\n"),
         ("            run.evaluate_if_due()\n", f"            {anneal}\n..."),
-        (FINISH, "        found.append((agent.temperature, agent.actor._updates))\n..."),
+        (MAKE_NETWORK, "...        agent.scale = 3\n"),
+        (FINISH, "        found.append((float(agent.temperature), agent.actor._updates))\n..."),
     )
     script.found = []
     for steps in (64, 96):
         script.run(total_timesteps=steps, save_every=64)
     assert repr(script.found) == "[(0.25, 2), (0.125, 3)]"
     assert (load_agent("run", 64).network.temperature, load_agent("run").network.temperature) == (0.25, 0.125)
-    assert load_agent("run", 64).network.phase == "late"
+    assert (load_agent("run", 64).network.phase, load_agent("run").network.scale) == ("late", 3)
+    script.run("tuned", total_timesteps=32, load_model="run")
+    assert script.found[-1] == (0.0625, 4)
 
 
 def test_b9_without_grey_first_training_and_evaluation_see_the_same_frames():
@@ -120,27 +124,78 @@ class ScalesRewards(Renamed):
         return obs, reward / (1 + self.rms.var.sum()), *rest
 
 
+class Late(Renamed):
+    def observation(self, obs):
+        normalized = super().observation(obs)
+        return normalized if self.rms.count > 200 else obs
+
+
+def in_a_closure(env):
+    return gym.wrappers.TransformObservation(env, Renamed(env).observation, None)
+
+
+class Delayed(gym.ObservationWrapper):
+    def observation(self, obs):
+        earlier, self.last = getattr(self, "last", obs), obs
+        return earlier
+
+
+class OnlyOne(gym.ObservationWrapper):
+    is_open = False
+
+    def __init__(self, env):
+        super().__init__(env)
+        assert not OnlyOne.is_open
+        OnlyOne.is_open = True
+
+    def observation(self, obs):
+        return 2 * obs
+
+    def close(self):
+        OnlyOne.is_open = False
+
+
 class Noisy(gym.ObservationWrapper):
     def observation(self, obs):
-        self.noise = np.random.default_rng().normal(size=4)
+        self.noise = 0.9 * getattr(self, "noise", 0) + np.random.normal(size=4)
         return np.float32(obs + self.noise)
 
 
 @pytest.mark.parametrize(
     ("wrapper", "vector", "is_refused"),
-    [(one, "Sync", True) for one in (gym.wrappers.NormalizeObservation, Renamed, ByHand)]
-    + [(one, "Sync", False) for one in (gym.wrappers.NormalizeReward, ForgetsAtReset, ScalesRewards, Noisy)]
+    [(one, "Sync", True) for one in (gym.wrappers.NormalizeObservation, Renamed, ByHand, Late, in_a_closure)]
+    + [
+        (one, "Sync", False)
+        for one in (gym.wrappers.NormalizeReward, ForgetsAtReset, ScalesRewards, Noisy, Delayed, OnlyOne)
+    ]
     + [(Renamed, "Async", True)],
 )
 def test_b10_statistics_that_the_model_would_lack_are_refused_under_any_name(wrapper, vector, is_refused):
     script = edited("ppo_gym", ("    return env\n", "    return wrapper(env)\n"), ("SyncVector", f"{vector}Vector"))
     script.wrapper = wrapper
     if is_refused:
-        with pytest.raises(UsageError, match=rf"statistics \({wrapper.__name__}\..*buffers of the network"):
+        with pytest.raises(UsageError, match=r"saw in earlier episodes.*buffers of the network"):
             script.run()
         assert not Path("run").exists()
     else:
-        assert summary(script.run())["global_step"] == 96
+        assert summary(script.run(num_envs=1))["global_step"] == 96
+
+
+def test_b10_so_are_those_of_a_vector_wrapper_on_procgen():
+    class Centred(gym.vector.VectorWrapper):
+        def __init__(self, envs):
+            super().__init__(envs)
+            self.total, self.steps = 0.0, 0
+
+        def step(self, actions):
+            obs, *rest = self.env.step(actions)
+            self.total, self.steps = self.total + obs.mean(0), self.steps + 1
+            return obs - self.total / self.steps, *rest
+
+    script = edited("ppo", ("return recorded(envs,", "return recorded(wrapper(envs),"))
+    script.wrapper = Centred
+    with pytest.raises(UsageError, match="Centred changes observations"):
+        script.run()
 
 
 def test_b11_the_first_network_is_the_model_and_alone_gets_load_model():
