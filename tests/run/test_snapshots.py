@@ -56,10 +56,16 @@ def evaluations(run="run"):
 
 
 def crash_at(step, monkeypatch, **flags):
-    """As a kill: nothing is saved on the way out."""
+    """As a kill, or a second Ctrl-C: nothing is saved on the way out."""
     lap = Run.lap
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Run, "lap", lambda run, phase: (1 / (step - run.count.global_step), lap(run, phase)))
+
+    def crashing(run, phase):
+        if run.count.global_step == step:
+            raise KeyboardInterrupt
+        lap(run, phase)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Run, "lap", crashing)
         train("ppo", **flags)
 
 
