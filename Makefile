@@ -14,7 +14,7 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt cleanrl_utils/__init__.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	@$(BIN)/python -c 'from cleanrl_utils.accelerate import _cuda; print(_cuda.verdict())'
+	@$(BIN)/python -c 'from cleanrl_utils.accelerate import gpu; print(gpu.verdict())'
 	touch $@
 
 # docs/results.md says how these flags were found. After Ctrl-C, the same command continues; more STEPS extend it.

@@ -21,7 +21,7 @@ from cleanrl_utils.errors import require
 from cleanrl_utils.report import _baselines, figures
 from cleanrl_utils.report.tables import AGGREGATES, write_csv
 from cleanrl_utils.scores import stats
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.storage import layout
 from cleanrl_utils.system import markdown
 
 RESULTS = scripts.ROOT / "docs" / "results" / "atari_100k.csv"
@@ -39,7 +39,7 @@ def read(path: Path) -> list[Row]:
 
 
 def row_of(folder: Path) -> Row:
-    saved, summary = _layout.read_config(folder), _layout.read_summary(folder) or {}
+    saved, summary = layout.read_config(folder), layout.read_summary(folder) or {}
     flags, commit = {"grey_first": True} | saved["args"], saved["git_commit"]
     recipe = vars(cli.parse(rainbow_atari.Args, scripts.der_flags()))
     fixed = [*config.learning_flags(recipe, ["env_id", "seed"]), "eval_episodes", "eval_epsilon"]
@@ -56,7 +56,7 @@ def row_of(folder: Path) -> Row:
 
 def record(study: Path, path: Path) -> None:
     rows = {(row["game"], row["seed"]): row for row in read(path)}
-    finished = [row_of(summary.parent) for summary in sorted(study.glob(f"*/{_layout.SUMMARY}"))]
+    finished = [row_of(summary.parent) for summary in sorted(study.glob(f"*/{layout.SUMMARY}"))]
     require(finished, f"there is no finished run in {study}")
     for row in finished:
         kept = rows.setdefault((row["game"], row["seed"]), row)

@@ -26,7 +26,7 @@ from benchmarks import gpu_steps, gpu_tables, measure
 from benchmarks.gpu_steps import Step
 from benchmarks.scripts import ROOT
 from cleanrl_utils import cli
-from cleanrl_utils.accelerate import _cuda
+from cleanrl_utils.accelerate import gpu
 from cleanrl_utils.errors import require
 from cleanrl_utils.system import files, machine
 
@@ -137,9 +137,7 @@ def main() -> None:
     args = parser.parse_args()
     is_real, workers = args.device == "cuda", min(machine.cores(), 12)
     if is_real:
-        require(
-            torch.cuda.is_available(), f'gpu-check needs a GPU; FLAGS="--device cpu" rehearses it. {_cuda.verdict()}'
-        )
+        require(torch.cuda.is_available(), f'gpu-check needs a GPU; FLAGS="--device cpu" rehearses it. {gpu.verdict()}')
         workers = max(1, min(workers, int(torch.cuda.get_device_properties(0).total_memory // 6e9)))
     report = args.out or ROOT / "reports" / ("gpu-check.md" if is_real else "gpu-rehearsal.md")
     require(report.suffix == ".md", "--out must end in .md")

@@ -30,13 +30,13 @@ from benchmarks import measure, pretend_gpu, scripts, speed
 from benchmarks.measure import check
 from benchmarks.quick_fill import RECORDED_STEPS, Looping
 from cleanrl_utils import benchmark, cli, distributed
-from cleanrl_utils.accelerate import _transfer, cuda_graphs
+from cleanrl_utils.accelerate import cuda_graphs, transfer
 from cleanrl_utils.errors import Stopped
 from cleanrl_utils.ring import FrameRing
 from cleanrl_utils.run import Run
-from cleanrl_utils.storage import _layout, _logs, _state
+from cleanrl_utils.storage import csv_logs, layout, serialization
 from cleanrl_utils.system import machine
-from cleanrl_utils.system._console import first_line
+from cleanrl_utils.system.console import first_line
 
 FINDING = "Finding: "
 NOT_JUDGED, INTERRUPTED = 77, 130  # exit codes
@@ -77,7 +77,7 @@ def train(script: ModuleType, args: Any, captured: bool = True) -> SimpleNamespa
 
     def graphed(function: Any, device: torch.device) -> Any:
         graphs.append(make_graphed(function, device))
-        return graphs[-1] if captured else lambda *inputs: function(*_transfer.deliver(inputs, device))
+        return graphs[-1] if captured else lambda *inputs: function(*transfer.deliver(inputs, device))
 
     with mock.patch.object(Run, "make_network", make_network), mock.patch.object(cuda_graphs, "Graphed", graphed):
         try:
@@ -91,7 +91,7 @@ def train(script: ModuleType, args: Any, captured: bool = True) -> SimpleNamespa
     if hasattr(seen.network, "lstm"):
         check(seen.network.lstm.fused == args.cuda, "cuDNN's LSTM gives other results than the script's cell")
     seen.weights, seen.count = flat_weights(seen.network), vars(seen.run.count)
-    seen.episodes = [row[:3] for row in _logs.read(seen.run.path / _layout.EPISODES).tolist()]
+    seen.episodes = [row[:3] for row in csv_logs.read(seen.run.path / layout.EPISODES).tolist()]
     return seen
 
 
@@ -140,7 +140,7 @@ def many_runs(algorithm: str, is_rehearsal: bool) -> str:
     command = shlex.join([sys.executable, str(scripts.ROOT / name), *flags])
     game = scripts.load(speed.SCRIPTS[algorithm]).Args.env_id
     benchmark.sweep(["--env-ids", game, "--num-seeds", str(workers), "--workers", str(workers), "--command", command])
-    marks = (measure.logged_marks(path.parent) for path in Path("runs/sweep").glob(f"*/{_layout.SUMMARY}"))
+    marks = (measure.logged_marks(path.parent) for path in Path("runs/sweep").glob(f"*/{layout.SUMMARY}"))
     rates = [statistics.median(measure.rates(run, work.warm_until)) for run in marks]
     finding = f"{len(rates)} at once make {sum(rates):,.0f} steps/s in eager mode, and each {measure.spread(rates)}"
     check(len(rates) == workers and min(rates) > max(rates) / 2, f"some were starved: {finding}")
@@ -172,8 +172,8 @@ def same_seed(script: ModuleType) -> str:
 
 def frames_on_the_host(script: ModuleType) -> str:
     with (
-        mock.patch.object(machine, "_workers_on_this_gpu", lambda: 200),  # so that its share has no room for frames
-        mock.patch.object(_transfer, "say") as said,
+        mock.patch.object(machine, "workers_on_this_gpu", lambda: 200),  # so that its share has no room for frames
+        mock.patch.object(transfer, "say") as said,
     ):
         ours = brief(script, "host", cuda_graphs=True)
     if not said.called:
@@ -186,7 +186,7 @@ def one_rank(script: ModuleType) -> str:
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": "0", "WORLD_SIZE": "1"}
-    with mock.patch.dict(os.environ, variables), mock.patch.object(distributed, "_is_alone", lambda: False):
+    with mock.patch.dict(os.environ, variables), mock.patch.object(distributed, "is_alone", lambda: False):
         ours = brief(script, "rank")
     return compare(ours, brief(script, "eager"), 1e-3)
 
@@ -231,7 +231,11 @@ def full_buffer(size: int) -> str:
         args.total_timesteps = steps
         with mock.patch.object(script, "make_envs", lambda *inputs, fill=fill: Looping(make_envs(*inputs), fill)):
             run = train(script, args)
-        (ring,) = (leaf for _, leaf in _state.leaves(_state.live(run.run._parts.now())) if isinstance(leaf, FrameRing))
+        (ring,) = (
+            leaf
+            for _, leaf in serialization.leaves(serialization.live(run.run._parts.now()))
+            if isinstance(leaf, FrameRing)
+        )
         ids = np.random.default_rng(0).integers(2 * RECORDED_STEPS, size, 4096)
         frames, originals = ring[ids], ring[ids % RECORDED_STEPS + RECORDED_STEPS]
         if ring.device != run.run.accelerator.device:

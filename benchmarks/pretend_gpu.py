@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from cleanrl_utils.accelerate import Accelerator, _trace, _transfer
+from cleanrl_utils.accelerate import Accelerator, _trace, transfer
 
 DEVICE = torch.device("cpu", 0)
 
@@ -72,7 +72,7 @@ class FrozenGraph(_trace.Trace):
 def pretending() -> Iterator[Counter[str]]:
     """Inside, `--cuda` and `--cuda-graphs` take effect. Gives the running count of uploads, launches and waits."""
     counts = FrozenGraph.counts = Counter[str]()
-    set_up, ship, to_float = Accelerator.__init__, _transfer._ship, Tensor.__float__
+    set_up, ship, to_float = Accelerator.__init__, transfer._ship, Tensor.__float__
     load, radam = torch.optim.Optimizer.load_state_dict, sys.modules["torch.optim.radam"]
 
     def set_up_pretended(self: Accelerator, args: Any, *advice: str, **options: str) -> None:
@@ -99,8 +99,8 @@ def pretending() -> Iterator[Counter[str]]:
         (torch.optim.Optimizer, "load_state_dict", load_on_device),
         (radam, "_get_capturable_supported_devices", lambda **options: ["cpu"]),
         (radam, "_default_to_fused_or_foreach", lambda *inputs, **options: (False, True)),
-        (_transfer, "on_host", on_host),
-        (_transfer, "_ship", counted("uploads", ship)),
+        (transfer, "on_host", on_host),
+        (transfer, "_ship", counted("uploads", ship)),
         (Tensor, "cpu", to_host),
         (Tensor, "__float__", counted("waits", to_float)),
         (torch.cuda, "is_available", lambda: False),

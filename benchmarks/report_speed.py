@@ -21,7 +21,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from cleanrl_utils import cli, scores
-from cleanrl_utils.storage import _layout, _logs
+from cleanrl_utils.storage import csv_logs, layout
 from cleanrl_utils.system import markdown
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -45,7 +45,7 @@ def write_logs(folder: Path, episodes: int, rng: np.random.Generator) -> None:
     steps = np.sort(rng.integers(STEPS, size=episodes))
     columns = steps, rng.poisson(1 + 9 * steps / STEPS) * 1.0, rng.integers(20, 1000, episodes), steps / 9000
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    (folder / _layout.EPISODES).write_text("".join([_logs.HEADER, *map(_logs.line, rows)]))
+    (folder / layout.EPISODES).write_text("".join([csv_logs.HEADER, *map(csv_logs.line, rows)]))
     evaluated = range(STEPS // 25, STEPS + 1, STEPS // 25)
     lines = [
         f"{step},{split},{score}.0,100,{level}\n"
@@ -73,8 +73,8 @@ def write_study(folder: Path, episodes: int) -> None:
             saved = {"format_version": 1, "algorithm": "ppo", "script": "ppo_procgen.py", "run_name": "", "args": flags}
             evaluation = {"mean_return": rng.normal(10), "held_out": {"mean_return": rng.normal(7)}}
             summary = {"global_step": STEPS, "wall_time": STEPS / 9000, "evaluation": evaluation}
-            (run / _layout.CONFIG).write_text(json.dumps(saved))
-            (run / _layout.SUMMARY).write_text(json.dumps(summary))
+            (run / layout.CONFIG).write_text(json.dumps(saved))
+            (run / layout.SUMMARY).write_text(json.dumps(summary))
 
 
 def cost(*words: object) -> list[str]:
@@ -96,7 +96,7 @@ def main() -> None:
         report = ["cleanrl_utils.report", folder / "runs", "--out", folder / "report"]
         rows = [["report", *cost(*report)]]
         rows += [["report --baselines --metric charts/SPS", *cost(*report, "--baselines", "--metric", "charts/SPS")]]
-        for path in folder.glob(f"runs/*/{_layout.SUMMARY}"):
+        for path in folder.glob(f"runs/*/{layout.SUMMARY}"):
             path.unlink()
         seconds, _ = cost("cleanrl_utils.status", folder / "runs")  # a child's peak is never below this process's
         rows += [["status, with no run finished", seconds, ""]]

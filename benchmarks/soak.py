@@ -24,7 +24,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from benchmarks import measure, scripts
 from benchmarks.measure import check
 from cleanrl_utils import cli
-from cleanrl_utils.storage import _layout, _logs, checkpoint, models
+from cleanrl_utils.storage import checkpoint, csv_logs, layout, models
 from cleanrl_utils.system import markdown
 
 USERS_FILES = ("notes.txt", "replay.mp4", "events.out.tfevents.1.bak")
@@ -57,27 +57,27 @@ class Audit:
 
     def after_a_kill(self) -> None:
         check(all((self.folder / name).read_text() == name for name in self.own), "a user's file changed")
-        if not self.own and (self.folder / _layout.CONFIG).exists():  # before that, they would be another's results
+        if not self.own and (self.folder / layout.CONFIG).exists():  # before that, they would be another's results
             self.own = USERS_FILES
             for name in self.own:
                 (self.folder / name).write_text(name)
-        state = checkpoint.read_state(self.folder / _layout.CHECKPOINT)
+        state = checkpoint.read_state(self.folder / layout.CHECKPOINT)
         step = state["counters"]["global_step"] if state else -1
         check(step >= self.step, "the checkpoint went back")
         if state:
-            episodes = [row for row in _logs.read(self.folder / _layout.EPISODES).tolist() if row[0] <= step]
+            episodes = [row for row in csv_logs.read(self.folder / layout.EPISODES).tolist() if row[0] <= step]
             check(episodes[: len(self.episodes)] == self.episodes, "an episode before the checkpoint was lost")
             check(len(episodes) == state["episodes"], "the checkpoint counts other episodes than the file holds")
             self.step, self.episodes = step, episodes
 
     def at_the_end(self, unbroken: dict[str, Any]) -> None:
-        summary, state = _layout.read_summary(self.folder), checkpoint.read_state(self.folder / _layout.CHECKPOINT)
+        summary, state = layout.read_summary(self.folder), checkpoint.read_state(self.folder / layout.CHECKPOINT)
         assert summary and state
         check(all(summary[name] == unbroken[name] for name in state["counters"]), "the counters are not exact")
         updates = {int(entry["step"]) for entry in state["parts"]["optimizer"]["state"].values()}
         check(updates == {summary["gradient_steps"]} and summary["evaluation"], "the result is not whole")
         events = [
-            event for path in _layout.event_files(self.folder) for event in LegacyEventFileLoader(str(path)).Load()
+            event for path in layout.event_files(self.folder) for event in LegacyEventFileLoader(str(path)).Load()
         ]
         points = [(value.tag, event.step, value.simple_value) for event in events for value in event.summary.value]
         returns = [point[1:] for point in points if point[0] == "charts/episodic_return"]
@@ -89,11 +89,11 @@ class Audit:
 
 def history(folder: Path) -> tuple[list[int], list[str]]:
     """The steps of the snapshots and of the evaluations. The best model has to be that of the best evaluation."""
-    rows = list(csv.DictReader((folder / _layout.EVALUATIONS).read_text().splitlines()))
-    steps = [models.read(folder / _layout.snapshot_name(step)).label["step"] for step in _layout.snapshot_steps(folder)]
+    rows = list(csv.DictReader((folder / layout.EVALUATIONS).read_text().splitlines()))
+    steps = [models.read(folder / layout.snapshot_name(step)).label["step"] for step in layout.snapshot_steps(folder)]
     if len(rows) > 1:
         best = max(reversed(rows), key=lambda row: float(row["return"]))
-        kept = models.read(folder / _layout.BEST).label
+        kept = models.read(folder / layout.BEST).label
         check(kept["step"] == int(best["global_step"]), "the best model is not that of the best evaluation")
     return steps, [row["global_step"] for row in rows]
 
@@ -113,7 +113,7 @@ def soak(name: str, kills: int, top: Path, rng: random.Random, settings: dict[st
     for attempt in ("warm-up", "unbroken"):
         began = time.monotonic()
         check(start(top / f"{name}-{attempt}", None) == 0, f"{name} failed with no kill")
-    longest, unbroken = (time.monotonic() - began) / 2, _layout.read_summary(top / f"{name}-unbroken") or {}
+    longest, unbroken = (time.monotonic() - began) / 2, layout.read_summary(top / f"{name}-unbroken") or {}
 
     tally: Counter[str] = Counter()
     while tally["Kills"] < kills:
@@ -148,7 +148,7 @@ def memory(iterations: int, folder: Path) -> list[float]:
         while len(peaks) < iterations:
             time.sleep(5)
             check(process.poll() is None, "PPO ended early")
-            if len(measure.logged_marks(folder)[1:] if _layout.event_files(folder) else []) > len(peaks):
+            if len(measure.logged_marks(folder)[1:] if layout.event_files(folder) else []) > len(peaks):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peaks.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
                 now = psutil.Process(process.pid).memory_info().rss / 1e6

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from cleanrl_utils import SCRIPTS, checks, config, contract, seeding
-from cleanrl_utils.envs import _seeded, _suites, atari
+from cleanrl_utils.envs import atari, seeded, suites
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.evals import _act, _finite_outputs, _loop
-from cleanrl_utils.storage import _earlier, _layout, _sources, models, trust
-from cleanrl_utils.system import _console, files
+from cleanrl_utils.evals import act, finite_outputs, loop
+from cleanrl_utils.storage import layout, migrations, models, script_code, trust
+from cleanrl_utils.system import console, files
 
 _Found = tuple[models.Model, Path | None]  # with all that is known of its flags; and its run's copy of the script
 
@@ -32,9 +32,9 @@ def load_agent(
     The code that is run is `script`; else the run's own copy, if this account trained it; else the installed script.
     """
     require(torch.device(device).type != "cuda" or torch.cuda.is_available(), "there is no CUDA GPU to load it on")
-    path = _console.path(str(source))
+    path = console.path(str(source))
     is_name = isinstance(source, str) and re.fullmatch(r"(?!runs/)\w[\w.-]*/[\w.-]+", source)
-    if is_name and not path.parent.exists() and path.suffix != _layout.SUFFIX:
+    if is_name and not path.parent.exists() and path.suffix != layout.SUFFIX:
         require(snapshot is None, f"a snapshot needs a run folder, and there is none at {path.absolute()}")
         try:
             model = _on_hub([str(source)], None)
@@ -49,8 +49,8 @@ class Agent:
 
     def __init__(self, model: models.Model, copy: Path | None, script: Any, device: Any, flags: dict[str, Any]) -> None:
         with seeding.seeded(0):
-            self._code = _sources.Imported(*_script_for(script, model, copy, flags.get("env_id")))
-            self._script = contract._script(vars(self._code.module))
+            self._code = script_code.Imported(*_script_for(script, model, copy, flags.get("env_id")))
+            self._script = contract.checked_script(vars(self._code.module))
             self.args = _settings(self._script, model, str(model.algorithm), flags)
             with closing(self._make_envs([0])) as envs, self._code:
                 seeding.seed_everything(model.flags.get("seed", 0))  # for what the network draws once and does not save
@@ -65,12 +65,12 @@ class Agent:
             seeds = seeding.derive(self.args.seed, self.args.eval_episodes, "evaluation")
         self._seeds = [int(seed) for seed in seeds]
         self._policy: Any = None
-        self._envs = _Followed(_seeded(self._make_envs(self._seeds), self._seeds))
+        self._envs = _Followed(seeded(self._make_envs(self._seeds), self._seeds))
         return self._envs
 
     def _make_envs(self, seeds: list[int]) -> Any:
         with self._code:
-            return self._script.make_envs(_loop.for_evaluation(self.args), seeds)
+            return self._script.make_envs(loop.for_evaluation(self.args), seeds)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray, firsts: np.ndarray | None = None) -> np.ndarray:
@@ -92,8 +92,8 @@ class Agent:
             self._policy = self._script.make_policy(self.args, self.network, self._seeds)
         if firsts is None:
             firsts = self._envs.firsts if len(self._envs.firsts) == len(obs) else np.full(len(obs), is_new)
-        with _finite_outputs():
-            return _act(
+        with finite_outputs():
+            return act(
                 self._policy, torch.tensor(obs, device=self._device), np.arange(len(obs)), np.asarray(firsts, bool)
             )
 
@@ -115,24 +115,24 @@ class _Followed(gym.vector.VectorWrapper):
 
 def _on_disk(path: Path, snapshot: str | None) -> _Found:
     if path.is_dir():
-        folder, model, saved = path, models._of_run(path, snapshot), _layout.read_config(path)
+        folder, model, saved = path, models.of_run(path, snapshot), layout.read_config(path)
     else:
         require(path.exists(), f"there is no run folder or model file at {path.absolute()}")
         require(snapshot is None, "--snapshot needs --run-dir")
         model, folder = models.read(path), path.absolute().parent
-        if folder.name == _layout.SNAPSHOTS:
+        if folder.name == layout.SNAPSHOTS:
             folder = folder.parent
         saved = _run_of(model, folder)
-    return (model._from_run(saved), _layout.script_copy(folder, saved)) if saved else (model, None)
+    return (model.from_run(saved), layout.script_copy(folder, saved)) if saved else (model, None)
 
 
 def _run_of(model: models.Model, folder: Path) -> dict[str, Any]:
     """The configuration in `folder`, if it is that of the run that saved `model`, or of an extension of it."""
-    if not (folder / _layout.CONFIG).exists() or "format_version" not in files.read_json(folder / _layout.CONFIG):
+    if not (folder / layout.CONFIG).exists() or "format_version" not in files.read_json(folder / layout.CONFIG):
         return {}
-    saved = _layout.read_config(folder)
+    saved = layout.read_config(folder)
     differences = {name for name, value in model.flags.items() if saved["args"].get(name) != value}
-    return saved if "env_id" in model.flags and differences <= {"total_timesteps", *models._EVALUATION_FLAGS} else {}
+    return saved if "env_id" in model.flags and differences <= {"total_timesteps", *models.EVALUATION_FLAGS} else {}
 
 
 def _on_hub(repo_ids: list[str], exp_name: str | None) -> models.Model:
@@ -151,37 +151,37 @@ def _on_hub(repo_ids: list[str], exp_name: str | None) -> models.Model:
     if default_name := re.fullmatch(r".*/(.+-v\d)-\w+-seed\d+", repo_id):  # as CleanRL's are
         model = model._replace(flags={"env_id": default_name[1].replace("ALE-", "ALE/")} | model.flags)
     saved = config_path and _run_of(model, config_path.parent)
-    return model._from_run(saved) if saved else model
+    return model.from_run(saved) if saved else model
 
 
 def _script_for(
     given: Any, model: models.Model, copy: Path | None, env_id: str | None
-) -> tuple[Path, _sources.Sources]:
+) -> tuple[Path, script_code.Sources]:
     """`--script`; else the run's own copy, if this account has trained with it; else the installed one, if it fits."""
     trained_on = str(model.flags.get("env_id"))
     if given:
-        path = _console.path(given)
+        path = console.path(given)
         require(path.is_file(), f"--script: there is no file {given}")
-        return path, _sources.collect(path, env_id or trained_on)
+        return path, script_code.collect(path, env_id or trained_on)
     player = model.label.get("player")
     if copy and copy.is_file() and (sources := models.sources_of(model, copy)):
         source = sources[copy.name]
-        has_contract = _sources.player(source, ("make_network",)) is not None
-        player = _sources.player(source) if has_contract else _sources.player(source, _earlier.FIRST_NAMES)
-        is_outdated = not has_contract or (player in _earlier.PLAYERS and model.algorithm in SCRIPTS)
-        if not is_outdated and all(map(trust.is_known, _sources.signed(sources))):
+        has_contract = script_code.player(source, ("make_network",)) is not None
+        player = script_code.player(source) if has_contract else script_code.player(source, migrations.FIRST_NAMES)
+        is_outdated = not has_contract or (player in migrations.PLAYERS and model.algorithm in SCRIPTS)
+        if not is_outdated and all(map(trust.is_known, script_code.signed(sources))):
             return copy, sources
     require(
         model.algorithm in SCRIPTS,
         f"{model.path} is not from an installed script; read the one that trained it, and pass that as --script",
     )
     require(
-        env_id or ":" not in trained_on or _suites.identify(trained_on)[0] is not _suites.OTHER,
+        env_id or ":" not in trained_on or suites.identify(trained_on)[0] is not suites.OTHER,
         f"{model.path} plays {trained_on}, which imports a module; if you trust that, give it as --env-id",
     )
-    installed = models._installed(str(model.algorithm))
+    installed = models.installed_script(str(model.algorithm))
     require(
-        player in (None, _sources.player(installed.read_bytes()), *_earlier.PLAYERS),
+        player in (None, script_code.player(installed.read_bytes()), *migrations.PLAYERS),
         f"{model.path} was trained with another network, policy or games than the installed {installed.name} has; "
         "read the script that trained it, and pass that as --script",
     )
@@ -205,8 +205,8 @@ def _settings(script: Any, model: models.Model, algorithm: str, given: dict[str,
         given = {"num_levels": 0} | given
     if given.get("num_levels") == 0:
         given = {"start_level": 0} | given
-    settings = script.Args(**config._typed_flags(script.Args, _earlier.FLAGS | model.flags | given))
-    contract._require_flags(settings, "env_id", "seed", "eval_episodes")
+    settings = script.Args(**config.typed_flags(script.Args, migrations.FLAGS | model.flags | given))
+    contract.require_flags(settings, "env_id", "seed", "eval_episodes")
     checks.between(settings, 0, 2**32 - 1, "seed")
     checks.between(settings, 1, 1_000_000, "eval_episodes")
     checks.between(settings, 0, 1, *{"eval_epsilon"} & names)

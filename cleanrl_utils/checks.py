@@ -8,7 +8,7 @@ from typing import Any
 from cleanrl_utils import contract, distributed
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import require
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.storage import layout
 from cleanrl_utils.system import machine
 
 MAX_ENVS = 16_384
@@ -39,7 +39,7 @@ def positive(args: Any, *names: str) -> None:
 def common(args: Any) -> None:
     """The flags that every script has."""
     needed = ("seed", "num_envs", "eval_episodes", "total_timesteps", "checkpoint_minutes", "eval_every", "exp_name")
-    contract._require_flags(args, *needed, "run_dir")
+    contract.require_flags(args, *needed, "run_dir")
     between(args, 0, 2**32 - 1, "seed")
     between(args, 1, MAX_ENVS, "num_envs")
     between(args, 1, 1_000_000, "eval_episodes")
@@ -54,7 +54,7 @@ def common(args: Any) -> None:
 
 
 def is_resuming(args: Any) -> bool:
-    return bool(args.run_dir) and Path(args.run_dir, _layout.CHECKPOINT, _layout.STATE).expanduser().exists()
+    return bool(args.run_dir) and Path(args.run_dir, layout.CHECKPOINT, layout.STATE).expanduser().exists()
 
 
 def fits_in_memory(needs: dict[str, float]) -> float:

@@ -11,9 +11,9 @@ import tyro
 from cleanrl_utils import config
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.system import _console
-from cleanrl_utils.system._console import Parser as Parser
-from cleanrl_utils.system._console import run as run
+from cleanrl_utils.system import console
+from cleanrl_utils.system.console import Parser as Parser
+from cleanrl_utils.system.console import run as run
 
 T = TypeVar("T")
 TRUE, FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
@@ -28,7 +28,7 @@ def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
     """Parse flags. After `--resume DIR`, that run's saved flags stand in for the defaults."""
     words = _respell(args_class, list(sys.argv[1:] if argv is None else argv))
     description = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")[0]
-    with _console.forgiving():
+    with console.forgiving():
         args: Any = tyro.cli(args_class, args=words, description=description)
     if getattr(args, "resume", None) is None:
         return args

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cleanrl_utils import contract
-from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs import suites
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _earlier, _layout
+from cleanrl_utils.storage import layout, migrations
 
 T = TypeVar("T")
 
@@ -50,12 +50,12 @@ def _parts(hint: Any) -> list[Any]:
     return [hint, *(part for inner in typing.get_args(hint) for part in _parts(inner))]
 
 
-def _free_flags(args: Any) -> list[str]:
+def free_flags(args: Any) -> list[str]:
     hints = typing.get_type_hints(type(args), include_extras=True)
-    return [name for name, hint in hints.items() if any(part is contract._FREE for part in _parts(hint))]
+    return [name for name, hint in hints.items() if any(part is contract.FREE for part in _parts(hint))]
 
 
-def _typed_flags(args_class: type, flags: dict[str, Any]) -> dict[str, Any]:
+def typed_flags(args_class: type, flags: dict[str, Any]) -> dict[str, Any]:
     """Of `flags`, as read from JSON, those that `args_class` has, in the types that it declares."""
 
     def typed(value: Any, hint: Any) -> Any:
@@ -77,8 +77,8 @@ def learning_flags(flags: dict[str, Any], free: Collection[str] = ()) -> dict[st
     return {name: value for name, value in flags.items() if name not in FREE_FLAGS and name not in free}
 
 
-def _learning_flags_of(args: Any) -> dict[str, Any]:
-    return learning_flags(plain_flags(args), _free_flags(args))
+def learning_flags_of(args: Any) -> dict[str, Any]:
+    return learning_flags(plain_flags(args), free_flags(args))
 
 
 def command_line(words: list[str], flags: dict[str, Any]) -> str:
@@ -129,28 +129,28 @@ def with_saved_flags(args: T, keep: set[str] | None = None) -> T:
 
     The flags named in `keep` stay as they are in `args`; by default, those that differ from their defaults.
     """
-    contract._require_flags(args, "resume")
+    contract.require_flags(args, "resume")
     given = _as_declared(args)
     if given.resume is None:
         return given
     folder, defaults = Path(os.path.expanduser(given.resume)), vars(type(given)())
-    require((folder / _layout.CONFIG).is_file(), f"--resume: {folder} is not a run folder; name one with a config.json")
+    require((folder / layout.CONFIG).is_file(), f"--resume: {folder} is not a run folder; name one with a config.json")
     require(
         given.run_dir is None or Path(os.path.expanduser(given.run_dir)).resolve() == folder.resolve(),
         "--resume and --run-dir name different folders; give one of them",
     )
     if keep is None:
         keep = {name for name, value in vars(given).items() if value != defaults[name]}
-    config = _layout.read_config(folder)
+    config = layout.read_config(folder)
     unknown = learning_flags(config["args"], config.get("free_flags", ())).keys() - defaults.keys()
     require(not unknown, f"--resume: {folder} was trained by {config['script']}, with other flags; resume with that")
-    saved = _typed_flags(type(given), {name: value for name, value in _saved_flags(config).items() if name not in keep})
+    saved = typed_flags(type(given), {name: value for name, value in _saved_flags(config).items() if name not in keep})
     return dataclasses.replace(given, **{**saved, "run_dir": os.fspath(given.resume), "resume": None})
 
 
 def _saved_flags(config: dict[str, Any]) -> dict[str, Any]:
     """An earlier release's wrappers gave another picture than today's. EnvPool has always given today's."""
-    return (_earlier.FLAGS if config["args"].get("env_backend") == "gymnasium" else {}) | config["args"]
+    return (migrations.FLAGS if config["args"].get("env_backend") == "gymnasium" else {}) | config["args"]
 
 
 def require_same_experiment(folder: Path, config: dict[str, Any], args: Any, algorithm: str) -> None:
@@ -159,11 +159,11 @@ def require_same_experiment(folder: Path, config: dict[str, Any], args: Any, alg
         config["algorithm"] == algorithm,
         f"--run-dir: {folder} holds a run of {config['script']}; continue it with that, or choose another folder",
     )
-    wanted, free = plain_flags(args), {"total_timesteps", *_free_flags(args)}
+    wanted, free = plain_flags(args), {"total_timesteps", *free_flags(args)}
     free |= set(config.get("free_flags", ())) - wanted.keys()
     saved = plain_flags(type(args)())  # a flag added since was at its default
     saved |= {name: value for name, value in _saved_flags(config).items() if name in saved or name in config["args"]}
-    if _suites.task(str(saved["env_id"])) == _suites.task(args.env_id):
+    if suites.task(str(saved["env_id"])) == suites.task(args.env_id):
         free.add("env_id")
     changes = [
         f"{flag(name)} {wanted.get(name, '(absent)')} (saved: {value})"

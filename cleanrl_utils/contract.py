@@ -23,9 +23,9 @@ from torch import Tensor
 from cleanrl_utils.errors import require
 
 _T = TypeVar("_T")
-_FREE = object()
+FREE = object()
 
-Free: TypeAlias = Annotated[_T, _FREE]
+Free: TypeAlias = Annotated[_T, FREE]
 """Marks a flag that does not change learning, as in `log_every: Free[int] = 1000`.
 
 It may change on a resume, and does not make another experiment in a report.
@@ -80,7 +80,7 @@ class Flags(Protocol):
     eval_episodes: int
 
 
-def _script(names: Mapping[str, Any]) -> SimpleNamespace:
+def checked_script(names: Mapping[str, Any]) -> SimpleNamespace:
     """A script's global names, once it is sure that those of the contract are among them."""
     require("__file__" in names, "a run keeps a copy of its script, so the script has to be a file")
     missing = ", ".join(name for name in ("Args", "make_envs", "make_network", "make_policy") if name not in names)
@@ -88,7 +88,7 @@ def _script(names: Mapping[str, Any]) -> SimpleNamespace:
     return SimpleNamespace(**names)
 
 
-def _require_flags(args: Any, *needed: str) -> None:
+def require_flags(args: Any, *needed: str) -> None:
     """If `args` lacks a field that is `needed`, name all those of `Flags` that it lacks."""
     missing = [name for name in Flags.__annotations__ if not hasattr(args, name)]
     require(

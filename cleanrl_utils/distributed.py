@@ -35,7 +35,7 @@ def local_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if size() > 1 else 1
 
 
-def _is_alone() -> bool:
+def is_alone() -> bool:
     return size() == 1
 
 
@@ -47,7 +47,7 @@ def share(items: list[T]) -> list[T]:
 
 @contextmanager
 def connected(device: torch.device) -> Iterator[None]:
-    if _is_alone() or dist.is_initialized():
+    if is_alone() or dist.is_initialized():
         yield
         return
     # Host values go through gloo, so that sharing them never waits for a GPU. The timeout covers the
@@ -68,7 +68,7 @@ def connected(device: torch.device) -> Iterator[None]:
 
 def mean(tensor: torch.Tensor) -> torch.Tensor:
     """The mean of `tensor` over the ranks."""
-    if _is_alone():
+    if is_alone():
         return tensor
     total = tensor.clone()
     dist.all_reduce(total)
@@ -77,7 +77,7 @@ def mean(tensor: torch.Tensor) -> torch.Tensor:
 
 def concatenate(array: np.ndarray, axis: int = 0) -> np.ndarray:
     """Every rank's `array`, in rank order."""
-    if _is_alone():
+    if is_alone():
         return array
     own = torch.from_numpy(array)
     parts = [torch.empty_like(own) for _ in range(size())]
@@ -87,7 +87,7 @@ def concatenate(array: np.ndarray, axis: int = 0) -> np.ndarray:
 
 def gather(value: T) -> list[T]:
     """Every rank's `value`, in rank order."""
-    if _is_alone():
+    if is_alone():
         return [value]
     values: list[Any] = [None] * size()
     dist.all_gather_object(values, value)
@@ -96,7 +96,7 @@ def gather(value: T) -> list[T]:
 
 def on_main(action: Callable[[], T]) -> T:
     """Do `action` on rank 0, and hand its result or its error to every rank."""
-    if _is_alone():
+    if is_alone():
         return action()
     outcome: list[Any] = [None]
     if rank() == 0:
@@ -112,7 +112,7 @@ def on_main(action: Callable[[], T]) -> T:
 
 def average_gradients(parameters: Iterable[torch.Tensor] | torch.optim.Optimizer) -> None:
     """Replace the gradient of each of these parameters with its mean over the ranks, in one exchange."""
-    if _is_alone():
+    if is_alone():
         return
     if isinstance(parameters, torch.optim.Optimizer):
         parameters = [parameter for group in parameters.param_groups for parameter in group["params"]]

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import torch
 
-from cleanrl_utils.accelerate import GPU_HEADROOM, _transfer
+from cleanrl_utils.accelerate import GPU_HEADROOM, transfer
 from cleanrl_utils.errors import require
 
 _CONFIRMATIONS = 32
@@ -81,8 +81,8 @@ class FrameRing(Ring):
     def __init__(self, capacity: int, shape: tuple[int, ...], device: torch.device) -> None:
         super().__init__(0, np.dtype((np.uint8, shape)))
         self.capacity = capacity
-        self.data, self.device = _transfer.zeros((capacity, *shape), np.uint8, device, GPU_HEADROOM)
-        self._for_cpu = device == _transfer.HOST
+        self.data, self.device = transfer.zeros((capacity, *shape), np.uint8, device, GPU_HEADROOM)
+        self._for_cpu = device == transfer.HOST
         self._confirmed = 0
 
     @property
@@ -92,24 +92,24 @@ class FrameRing(Ring):
 
     def upload(self, images: np.ndarray) -> torch.Tensor:
         """`images`, where the frames are."""
-        return _transfer.upload(images, self.device)
+        return transfer.upload(images, self.device)
 
     def __getitem__(self, ids: np.ndarray) -> torch.Tensor:
-        return _transfer.gather(self.data, self.upload(self._slots(ids)))
+        return transfer.gather(self.data, self.upload(self._slots(ids)))
 
     def __setitem__(self, ids: np.ndarray, items: Any) -> None:
-        self.data[self.upload(self._slots(ids))] = _transfer.upload(items, self.device)
+        self.data[self.upload(self._slots(ids))] = transfer.upload(items, self.device)
 
     def _put(self, slot: int, items: Any) -> None:
-        _transfer.upload(items, self.device, self.data.data[slot : slot + len(items)])  # which is not an edit
+        transfer.upload(items, self.device, self.data.data[slot : slot + len(items)])  # which is not an edit
 
     def stacks(self, ids: np.ndarray) -> Any:
         """`self[ids]` for grey frames and ids of (n, depth), or of (batches, n, depth).
 
         A CPU gets them channels-last. On a GPU, several batches are left for the captured function to gather.
         """
-        if self.device != _transfer.HOST and ids.ndim > 2:
-            return _transfer.Rows(self.data, self._slots(ids))
+        if self.device != transfer.HOST and ids.ndim > 2:
+            return transfer.Rows(self.data, self._slots(ids))
         if not self._for_cpu or ids.shape[-1] == 1 or self.data.dim() != 3:
             return self[ids]
         planes = self[ids.reshape(-1, ids.shape[-1]).T].flatten(1, 2).numpy()

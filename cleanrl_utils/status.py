@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cleanrl_utils.errors import RunError
-from cleanrl_utils.storage import _layout, _logs, _sweeps
-from cleanrl_utils.system import _console, files
+from cleanrl_utils.storage import csv_logs, event_logs, layout, sweeps
+from cleanrl_utils.system import console, files
 
 _HEADER = ["run", "state", "step", "of", "return", "steps/s", "left", ""]
 _STATES = ("queued", "running", "stopped", "failed", "finished")
@@ -22,37 +22,37 @@ class _Judge:
     """Locks tell the living from the dead. It asks each sweep, and Slurm, once."""
 
     def __init__(self) -> None:
-        self._local_queue = functools.cache(_sweeps.local_queue)
+        self._local_queue = functools.cache(sweeps.local_queue)
 
     @functools.cached_property
     def _slurm_queue(self) -> dict[str, str] | None:
         try:
-            return _sweeps.slurm_queue("--name=onefile-rl", timeout=10)
+            return sweeps.slurm_queue("--name=onefile-rl", timeout=10)
         except RunError as error:
             print(f"warning: {error}. Slurm's jobs are judged by their files alone.", file=sys.stderr)
             return None
 
-    def state(self, place: _sweeps.Place) -> tuple[str, str]:
+    def state(self, place: sweeps.Place) -> tuple[str, str]:
         """The state, and what else there is to say."""
-        log, lock = place.log, place.path / _layout.LOCK
-        if (log and files._is_locked(log)) or files._is_locked(lock):
+        log, lock = place.log, place.path / layout.LOCK
+        if (log and files.is_locked(log)) or files.is_locked(lock):
             return "running", ""
-        job = _sweeps.slurm_id(log) if log else None
+        job = sweeps.slurm_id(log) if log else None
         if job and (found := (self._slurm_queue or {}).get(job)):
             return "running" if found in ("RUNNING", "COMPLETING") else "queued", f"Slurm job {job}"
-        code = _sweeps.exit_code(log) if log else None
-        if place.sweep and code is None and place.name in self._local_queue(place.sweep / _sweeps.LOGS):
+        code = sweeps.exit_code(log) if log else None
+        if place.sweep and code is None and place.name in self._local_queue(place.sweep / sweeps.LOGS):
             return "queued", ""
         if log and (not log.exists() or _started_since(place.path, log)):
             log = None
-        if _layout.read_summary(place.path):
-            if log and code and (cause := _sweeps.failure(log)):  # as when an upload or an extension failed
+        if layout.read_summary(place.path):
+            if log and code and (cause := sweeps.failure(log)):  # as when an upload or an extension failed
                 return "failed", f"it has a result, but its last start failed: {cause}; log: {log}"
             return "finished", ""
         if log:
-            cause = _sweeps.failure(log)
+            cause = sweeps.failure(log)
             return ("failed", f"{cause}; log: {log}") if cause else ("stopped", "")
-        if (place.path / _layout.CONFIG).exists():
+        if (place.path / layout.CONFIG).exists():
             return _own_account(lock)
         if job and self._slurm_queue is not None:
             return "failed", f"Slurm job {job} left the queue without starting it; see sacct --jobs {job}"
@@ -62,14 +62,14 @@ class _Judge:
 def _started_since(folder: Path, log: Path) -> bool:
     """Whether the run was resumed by hand, which makes the sweep's log an old one."""
     noted = max(path.stat().st_mtime for path in (log, log.with_suffix(".exit")) if path.exists())
-    return _layout.last_start(folder) > noted + 2
+    return layout.last_start(folder) > noted + 2
 
 
 def _own_account(lock: Path) -> tuple[str, str]:
     """Of a run that has no log. It notes in its lock file that it is running, and then how it ended."""
     state, _, cause = (lock.read_text(encoding="utf-8", errors="replace") if lock.exists() else "").partition(": ")
     if state == "running":
-        return "failed", _sweeps.NO_WORD
+        return "failed", sweeps.NO_WORD
     if state == "failed":
         return "failed", f"{cause}; it has no log, since no sweep started it"
     return "stopped", "" if state == "stopped" else "or failed: it left no note of how it ended"
@@ -77,16 +77,16 @@ def _own_account(lock: Path) -> tuple[str, str]:
 
 def _progress(folder: Path) -> list[str]:
     """The cells from the step to the time left, from the ends of the run's logs."""
-    total, summary = _layout.read_config(folder)["args"]["total_timesteps"], _layout.read_summary(folder)
-    path = folder / _layout.EPISODES
-    episodes = _logs.read(path, last=_RECENT_EPISODES)[-_RECENT_EPISODES:].tolist() if path.exists() else []
+    total, summary = layout.read_config(folder)["args"]["total_timesteps"], layout.read_summary(folder)
+    path = folder / layout.EPISODES
+    episodes = csv_logs.read(path, last=_RECENT_EPISODES)[-_RECENT_EPISODES:].tolist() if path.exists() else []
     recent = f"{statistics.fmean(episode[1] for episode in episodes):.2f}" if episodes else "-"
     step, _, _, seconds = episodes[-1] if episodes else (0, 0, 0, 0)
     if summary:
         step, seconds = summary["global_step"], summary["wall_time"]
     speed, left = step / seconds if seconds else 0, "-"
     if not summary:
-        logged = _logs.newest_first(_layout.event_files(folder), "charts/SPS", _logs.RECENT_BYTES)
+        logged = event_logs.newest_first(layout.event_files(folder), "charts/SPS", event_logs.RECENT_BYTES)
         if points := list(itertools.islice(logged, _RECENT_SPEEDS)):
             step, speed = max(step, points[0][0]), statistics.harmonic_mean(speed for _, speed in points)
         if speed:
@@ -95,11 +95,11 @@ def _progress(folder: Path) -> list[str]:
     return [f"{step:,}", f"{total:,}", recent, f"{speed:,.0f}" if speed else "-", left]
 
 
-def _cells(place: _sweeps.Place, judge: _Judge) -> list[str]:
+def _cells(place: sweeps.Place, judge: _Judge) -> list[str]:
     state, note, numbers = "failed", "", ["-"] * 5
     try:
         state, note = judge.state(place)
-        if (place.path / _layout.CONFIG).exists():
+        if (place.path / layout.CONFIG).exists():
             numbers = _progress(place.path)
     except (OSError, ValueError, TypeError) as error:
         note = f"{note}; {error}".removeprefix("; ")
@@ -107,9 +107,9 @@ def _cells(place: _sweeps.Place, judge: _Judge) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _console.Parser(prog="python -m cleanrl_utils.status", description=__doc__)
-    parser.add_argument("folders", nargs="+", type=_console.path, help="run folders, or folders that hold them")
-    places, faults = _sweeps.survey(parser.parse(argv).folders)
+    parser = console.Parser(prog="python -m cleanrl_utils.status", description=__doc__)
+    parser.add_argument("folders", nargs="+", type=console.path, help="run folders, or folders that hold them")
+    places, faults = sweeps.survey(parser.parse(argv).folders)
     for fault in faults:
         print(f"warning: {fault}", file=sys.stderr)
     judge = _Judge()
@@ -126,4 +126,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    _console.run(main)
+    console.run(main)

@@ -11,15 +11,15 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.storage import layout
 
 FPS = 15  # a step is 4 of Atari's 60 frames a second, and Procgen runs at 15
 MIN_HEIGHT = 400
-newest = _layout.newest_video
+newest = layout.newest_video
 
 
 def folder_of(run_name: str) -> Path:
-    return _layout.VIDEOS / run_name
+    return layout.VIDEOS / run_name
 
 
 def require_ffmpeg() -> None:

@@ -146,7 +146,7 @@ def test_ranks_exchange_nothing_during_a_rollout(monkeypatch):
     for name, value in (variables | {"WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, value)
     counts, exchange = [], mock.Mock(return_value=False)
-    monkeypatch.setattr(distributed, "_is_alone", exchange)  # every exchange asks it first
+    monkeypatch.setattr(distributed, "is_alone", exchange)  # every exchange asks it first
     monkeypatch.setattr("cleanrl_utils.run.progress._WRITE_SECONDS", 1e9)  # a lone rank also writes by the clock
     for steps in (8, 16):
         exchange.reset_mock()

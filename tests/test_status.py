@@ -15,7 +15,7 @@ from studies import EVENTS, write_run
 from cleanrl_utils import benchmark, status
 from cleanrl_utils.errors import RunError, Stopped, UsageError
 from cleanrl_utils.report import study
-from cleanrl_utils.storage import _sweeps
+from cleanrl_utils.storage import sweeps
 from cleanrl_utils.system import files
 
 pytestmark = pytest.mark.quick
@@ -46,7 +46,7 @@ def test_steps_return_speed_and_time_left(capsys):
     events = [(100, {"charts/SPS": 1}), *((400, {"charts/SPS": speed}) for speed in (10, 10, 40, 40, 16))]
     live = unfinished("live", episodes=episodes, events=events, total_timesteps=64_400)
     with (live / ".lock").open("w") as lock:
-        files._lock(lock)
+        files.lock(lock)
         before = contents("runs"), [path.stat().st_mtime_ns for path in Path("runs").rglob("*")]
         found = states(capsys)
     assert found["done"] == ["finished", "1,000", "1,000", "2.50", "100", "-"]
@@ -100,7 +100,7 @@ def test_a_run_that_is_over_is_judged_by_its_log(log, code, state, note, capsys)
     (job,) = planned("a")
     unfinished(job.name)
     job.log.write_text(f"$ python x.py --run-dir y\n{log}\n")
-    _sweeps.note_exit(job.log, code)
+    sweeps.note_exit(job.log, code)
     for folder in ("runs", str(job.run_dir)):
         (row,) = states(capsys, folder).values()
         assert row[0] == state and "".join(row[6:]).startswith(note) and bool(note) == (len(row) > 6)
@@ -111,7 +111,7 @@ def test_a_dead_sweep_has_no_queue_and_a_run_resumed_by_hand_no_log(capsys):
     Path("runs/logs/host-1.queue").write_text(f"{waiting.name}\n{resumed.name}\n")
     resumed.log.write_text("error: old")
     unfinished(resumed.name).joinpath(EVENTS.replace("1000000000", "9000000000")).touch()
-    _sweeps.note_exit(resumed.log, 1)
+    sweeps.note_exit(resumed.log, 1)
     found = states(capsys)
     resumed.run_dir.joinpath("summary.json").write_text('{"global_step": 1, "wall_time": 1}')
     assert states(capsys)["resumed__seed1"][0] == "finished"
@@ -140,7 +140,7 @@ def test_a_real_run_notes_how_it_ended(monkeypatch, capsys):
 
 def test_slurm_is_asked_about_its_jobs(monkeypatch, capsys):
     for number, job in enumerate(planned("pending", "running", "gone")):
-        _sweeps.note_slurm_id(job.log, f"7_{number}")
+        sweeps.note_slurm_id(job.log, f"7_{number}")
     Path("squeue").write_text("#!/bin/sh\necho '7_0 PENDING'; echo '7_1 RUNNING'")
     Path("squeue").chmod(0o755)
     monkeypatch.setenv("PATH", os.getcwd())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cleanrl_utils import contract, distributed
-from cleanrl_utils.accelerate import _cuda, _transfer
+from cleanrl_utils.accelerate import gpu, transfer
 from cleanrl_utils.errors import require
 from cleanrl_utils.system import machine
 
@@ -27,7 +27,7 @@ class Accelerator:
     """
 
     def __init__(self, args: Any, if_out_of_memory: str = "use smaller batches") -> None:
-        contract._require_flags(args, "cuda", "precision", "compile", "cuda_graphs")
+        contract.require_flags(args, "cuda", "precision", "compile", "cuda_graphs")
         cuda = args.cuda and torch.cuda.is_available()
         self.device = torch.device("cuda", distributed.local_rank()) if cuda else torch.device("cpu")
         self.is_gpu, self.if_out_of_memory = cuda, if_out_of_memory
@@ -38,7 +38,7 @@ class Accelerator:
         self.radam_options: dict[str, Any] = {"capturable": self.graphs}
         self.notes = []
         if args.cuda and not cuda:
-            self.notes.append(_cuda.verdict())
+            self.notes.append(gpu.verdict())
         if args.cuda_graphs and not self.graphs:
             reason = "exchanges between ranks are not captured" if cuda else "it needs a CUDA GPU"
             self.notes.append(f"--cuda-graphs is off: {reason}.")
@@ -50,10 +50,10 @@ class Accelerator:
             require(any(map(shutil.which, compilers)), f"--compile needs {compilers[0]}; install it or drop the flag")
 
         if cuda:
-            _cuda.set_up(self.device, self.precision, args.torch_deterministic)
+            gpu.set_up(self.device, self.precision, args.torch_deterministic)
             self._note_modes(args.torch_deterministic)
         else:
-            machine._keep_freed_memory()
+            machine.keep_freed_memory()
         # Beside a GPU the cores belong to the games, and torch's idle threads would spin on them.
         self.threads = 1 if cuda else min(torch.get_num_threads(), machine.cores())
 
@@ -84,29 +84,29 @@ class Accelerator:
 
     def tensor(self, array: np.ndarray | Tensor, out: Tensor | None = None) -> Tensor:
         """`array` on the device, without waiting for it; or copied into `out`, wherever that is."""
-        return _transfer.upload(array, self.device, out)
+        return transfer.upload(array, self.device, out)
 
     def tensors(self, nest: Any) -> Any:
         """The same for all that is in nested tuples, lists and dicts, such as a replay's batch, in one upload."""
-        return _transfer.deliver(nest, self.device)
+        return transfer.deliver(nest, self.device)
 
     def arrays(self, nest: Any) -> Any:
         """The way back: all the tensors in it as NumPy arrays, for one wait."""
-        return _transfer.download(nest, self.device)
+        return transfer.download(nest, self.device)
 
     def storage(self, shape: Sequence[int], dtype: Any, beside: float = 0) -> Tensor:
         """Zeros to keep frames in: on the GPU if they fit `beside` more bytes, else in host memory."""
-        return _transfer.zeros(shape, dtype, self.device, beside + GPU_HEADROOM)[0]
+        return transfer.zeros(shape, dtype, self.device, beside + GPU_HEADROOM)[0]
 
     def select(self, tensors: Sequence[Tensor], rows: Tensor) -> list[Tensor]:
         """The given rows of each tensor, on the device. `rows` is on the host, as any of the tensors may be."""
         on_device = self.tensor(rows.numpy())
-        return [self.tensor(x.index_select(0, rows if _transfer.on_host(x) else on_device)) for x in tensors]
+        return [self.tensor(x.index_select(0, rows if transfer.on_host(x) else on_device)) for x in tensors]
 
     def release_cores(self) -> None:
         """Hand the cores to the games, after torch has worked on them."""
-        if self.device == _transfer.HOST:
-            machine._rest_idle_threads()
+        if self.device == transfer.HOST:
+            machine.rest_idle_threads()
 
     def forward(self, function: F) -> F:
         """Wrap a forward pass (a policy or a loss) in `--precision` and `--compile`."""
@@ -120,7 +120,7 @@ class Accelerator:
         `function` returns named numbers, "loss" among them. The results and their gradients are those of the
         whole batch, up to rounding. With `steps`, each row is a sequence of that many samples, and is never cut.
         """
-        if self.device != _transfer.HOST:
+        if self.device != transfer.HOST:
             return function
         from cleanrl_utils.accelerate._pieces import InPieces
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cleanrl_utils.accelerate import _trace
 from cleanrl_utils.accelerate._trace import Step, Trace, Unfit, Watch
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 Stats = dict[str, Tensor]
 PROBE_EVERY = 100  # calls

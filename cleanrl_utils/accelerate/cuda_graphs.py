@@ -11,9 +11,9 @@ import torch
 from optree import PyTreeSpec
 from torch import Tensor
 
-from cleanrl_utils.accelerate import _trace, _transfer
+from cleanrl_utils.accelerate import _trace, transfer
 from cleanrl_utils.accelerate._trace import Trace, Unfit, Watch
-from cleanrl_utils.system._console import first_line, say
+from cleanrl_utils.system.console import first_line, say
 
 WARM_UP_CALLS = 3  # one to set things up, then two to compare
 _CHECK_EVERY = 2048  # calls; until then, each call whose number is a power of two
@@ -42,14 +42,14 @@ class Graphed:
     def __call__(self, *inputs: Any) -> Any:
         self.calls += 1
         if not self.cause:
-            leaves, layout = _transfer.flatten(inputs)
+            leaves, layout = transfer.flatten(inputs)
             try:
                 graph = self._graph_for(leaves, layout)
             except Unfit as cause:
                 self._give_up(cause)
             else:
                 return self._run(graph, leaves)
-        return self.function(*_transfer.deliver(inputs, self.device))
+        return self.function(*transfer.deliver(inputs, self.device))
 
     def _graph_for(self, leaves: list[Any], layout: PyTreeSpec) -> "_Graph":
         if change := self._watch.change():
@@ -74,7 +74,7 @@ class Graphed:
         else:
             outputs = graph.replay()
         if self.calls == 1:
-            self._watch = Watch(self.function, *(leaf for leaf in leaves if not isinstance(leaf, _transfer.Rows)))
+            self._watch = Watch(self.function, *(leaf for leaf in leaves if not isinstance(leaf, transfer.Rows)))
         return graph.unload(leaves, *outputs)
 
     def _checked_call(self, graph: "_Graph") -> tuple[list[Any], PyTreeSpec]:
@@ -98,14 +98,14 @@ class Graphed:
 
 def _kind(leaf: Any) -> Any:
     """All of an argument that a graph fixes."""
-    if isinstance(leaf, _transfer.Rows):
+    if isinstance(leaf, transfer.Rows):
         return id(leaf.source), leaf.ids.shape
     if isinstance(leaf, np.ndarray):
         return leaf.shape, leaf.dtype
     if isinstance(leaf, Tensor):
         if leaf.requires_grad:
             raise Unfit("is given a tensor that requires a gradient")
-        return leaf.shape, leaf.dtype, _transfer.on_host(leaf)
+        return leaf.shape, leaf.dtype, transfer.on_host(leaf)
     return leaf if isinstance(leaf, bool | int | float | str) else id(leaf)
 
 
@@ -124,7 +124,7 @@ class _OnDevice(Trace):
                 self.obstacle = (
                     f"reads a tensor's value on the host{_trace.user_line()}; return it, and read it outside"
                 )
-            elif is_upload or any(map(_transfer.on_host, tensors)):
+            elif is_upload or any(map(transfer.on_host, tensors)):
                 self.obstacle = f"uses data from the host{_trace.user_line()}; keep it on the device, or pass it in"
         return result
 
@@ -135,7 +135,7 @@ class _Graph:
     def __init__(self, owner: Graphed, leaves: list[Any], layout: PyTreeSpec) -> None:
         self.function, self.device, self.stream, self.layout = owner.function, owner.device, owner.stream, layout
         self.calls = self.last_check = 0
-        self._parcel = _transfer.Parcel(leaves)
+        self._parcel = transfer.Parcel(leaves)
         self._block = torch.empty(self._parcel.size, dtype=torch.uint8, device=self.device)
         self._copied = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and i not in self._parcel.places]
         self._inputs = [torch.empty_like(leaf) if i in self._copied else leaf for i, leaf in enumerate(leaves)]
@@ -158,7 +158,7 @@ class _Graph:
         return layout.unflatten([value.clone() if isinstance(value, Tensor) else value for value in outputs])
 
     def _apply(self) -> tuple[list[Any], PyTreeSpec]:
-        return _transfer.flatten(self.function(*self.layout.unflatten(self._parcel.open(self._inputs, self._block))))
+        return transfer.flatten(self.function(*self.layout.unflatten(self._parcel.open(self._inputs, self._block))))
 
     def call(self, context: contextlib.AbstractContextManager[None]) -> tuple[list[Any], PyTreeSpec]:
         """An ordinary call. It uses the stream that is captured, on which cuDNN and the optimiser must set up."""

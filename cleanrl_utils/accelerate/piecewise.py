@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from cleanrl_utils.accelerate import PIECE_SIZE, _transfer
+from cleanrl_utils.accelerate import PIECE_SIZE, transfer
 from cleanrl_utils.accelerate._pieces import PROBE_EVERY, nodes_of, require_mean_over_samples
 from cleanrl_utils.accelerate._trace import Unfit
 from cleanrl_utils.system import machine
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 _KEPT_PIECES = 16  # whose activations wait for the backward pass; those of the others are computed again
 
@@ -29,7 +29,7 @@ class PiecewiseSequential(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
             is_large = torch.is_grad_enabled() and not torch.compiler.is_exporting() and len(input) > PIECE_SIZE
-            if is_large and _transfer.on_host(input) and not input.requires_grad and not self._cause:
+            if is_large and transfer.on_host(input) and not input.requires_grad and not self._cause:
                 return self._in_pieces(input)
         for layer in self:
             input = layer(input)
@@ -45,7 +45,7 @@ class PiecewiseSequential(nn.Sequential):
                 self._cause = str(cause)
                 say(f"The network is taken whole, which on a CPU is slower and needs more memory: it {cause}.")
                 return plain(input)
-            machine._keep_freed_memory(20 << 20, 1 << 30)  # all the kept pieces, but no minibatch to fragment them
+            machine.keep_freed_memory(20 << 20, 1 << 30)  # all the kept pieces, but no minibatch to fragment them
         self._calls += 1
         # Last first: autograd works backwards, and so adds up the pieces' gradients in their own order.
         outputs = [

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cleanrl_utils.system._console import first_line, say
+from cleanrl_utils.system.console import first_line, say
 
 _SHUT = -1e4  # its sigmoid is exactly 0, as is that sigmoid's slope
 _tried = weakref.WeakSet[Any]()

@@ -22,8 +22,8 @@ from cleanrl_utils.benchmark import _check, _command
 from cleanrl_utils.benchmark.jobs import Job, search_path
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
 from cleanrl_utils.scores import SUITES
-from cleanrl_utils.storage import _sweeps
-from cleanrl_utils.system import _console, files, machine, signals
+from cleanrl_utils.storage import sweeps
+from cleanrl_utils.system import console, files, machine, signals
 
 STATUS_SECONDS = 60
 _MOST_RUNS = 100_000
@@ -50,7 +50,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--workers", type=int, help="runs at once; 0 only prints the commands (default: one per GPU; all on Slurm)")
     add(
         "--out",
-        type=_console.path,
+        type=console.path,
         default=Path("runs/sweep"),
         help="the folder for runs and logs (default: runs/sweep)",
     )
@@ -116,14 +116,14 @@ def plan(args: argparse.Namespace) -> list[Job]:
 def write_manifest(jobs: list[Job], out: Path) -> None:
     """List every run that was ever planned in `out`, so that a report can name the missing ones."""
     files.require_writable(out, "--out")
-    manifest = _sweeps.read_manifest(out)
+    manifest = sweeps.read_manifest(out)
     manifest.update(format_version=1, command=shlex.join(jobs[0].base_command))
     for job in jobs:
         manifest["runs"][job.name] = {"env_id": job.env_id, "seed": job.seed, "variant": dict(job.variant)}
         job.log.parent.mkdir(parents=True, exist_ok=True)
     if code := jobs[0].code:
         manifest["code"][code.script.name] = os.path.relpath(code.copy, out.resolve())
-    files.write_json(out / _sweeps.MANIFEST, manifest)
+    files.write_json(out / sweeps.MANIFEST, manifest)
 
 
 def visible_gpus() -> list[str]:
@@ -156,7 +156,7 @@ def divide(workers: int, cores: list[int], usable: int, gpus: list[str], command
         if own_gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(own_gpus)
         if gpus and (neighbours := len(range(i % len(gpus), workers, len(gpus)))) > 1:
-            variables[machine._GPU_WORKERS] = str(neighbours)
+            variables[machine.GPU_WORKERS] = str(neighbours)
         shares.append((variables, own_cores))
     return shares
 
@@ -199,7 +199,7 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
             if running:
                 print(f"Waiting for {len(running)} runs to checkpoint.", flush=True)
             for process, (job, _) in running.items():
-                _sweeps.note_exit(job.log, process.wait())
+                sweeps.note_exit(job.log, process.wait())
         if number := signals.received():
             for job in alive:
                 print(f"{job.name} is left running, since this sweep did not start it.")
@@ -211,7 +211,7 @@ def run_locally(jobs: list[Job], workers: list[Worker]) -> list[Job]:
 
 
 def describe_failures(failed: list[Job]) -> str:
-    lines = (f"  {job.name} ({job.log}): {_sweeps.failure(job.log) or job.last_line()}" for job in failed)
+    lines = (f"  {job.name} ({job.log}): {sweeps.failure(job.log) or job.last_line()}" for job in failed)
     return "\n".join([f"{len(failed)} failed:", *lines])
 
 
@@ -246,9 +246,9 @@ def _prepared(jobs: list[Job], args: argparse.Namespace) -> tuple[list[Job], flo
             with tempfile.TemporaryDirectory() as folder:  # nothing is written to --out before the check has passed
                 is_edited = args.code == "kept"
                 needed = _checked(left, _command.keep(code, sources, Path(folder)) if is_edited else code, args.slurm)
-        code = _command.keep(code, sources, args.out / _sweeps.LOGS / "code")
+        code = _command.keep(code, sources, args.out / sweeps.LOGS / "code")
     for job in set(jobs) - set(left):  # another command may have failed in its folder since
-        _sweeps.note_exit(job.log, None)
+        sweeps.note_exit(job.log, None)
     write_manifest([dataclasses.replace(job, code=code) for job in jobs], args.out)
     return [dataclasses.replace(job, code=code) for job in left], needed
 
@@ -278,8 +278,8 @@ def sweep(argv: Sequence[str] | None = None) -> None:
             print(f"Memory allows {wanted} at once, since a run may need {needed / 1e9:.1f} GB. --no-check lifts that.")
         workers = divide(wanted, machine.core_ids(), machine.cores(), gpus, left[0].base_command)
         for job in left:
-            _sweeps.note_exit(job.log, None)
-        with _sweeps.queued(args.out / _sweeps.LOGS, (job.name for job in left)):
+            sweeps.note_exit(job.log, None)
+        with sweeps.queued(args.out / sweeps.LOGS, (job.name for job in left)):
             failed = run_locally(left, workers)
     if left and failed:
         raise RunError(describe_failures(failed))

@@ -19,8 +19,8 @@ from cleanrl_utils import checks, cli, config
 from cleanrl_utils.benchmark import _command
 from cleanrl_utils.benchmark.jobs import Job
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _layout, models, run_folder
-from cleanrl_utils.system import _console
+from cleanrl_utils.storage import layout, models, run_folder
+from cleanrl_utils.system import console
 
 _CHILD = "from cleanrl_utils.benchmark._check import _in_child; _in_child()"
 
@@ -125,18 +125,18 @@ def _check_runs(runs: list[dict[str, Any]], args_class: type, begin: Callable[[A
 
 def _require_fit_folder(args: Any, script: Path) -> None:
     folder, model = Path(args.run_dir), getattr(args, "load_model", None)
-    if (folder / _layout.CONFIG).exists():
+    if (folder / layout.CONFIG).exists():
         try:
-            saved = _layout.read_config(folder)
+            saved = layout.read_config(folder)
         except UsageError:  # one damaged run fails by itself, and does not hold up the rest
             return
         config.require_same_experiment(folder, saved, args, saved["algorithm"])
-        run_folder._require_same_script(folder, saved, script)
+        run_folder.require_same_script(folder, saved, script)
     elif model:
-        path = _console.path(model)
+        path = console.path(model)
         require(path.exists(), f"--load-model: there is no {model}")
         require(
-            not path.is_dir() or (path / _layout.SUMMARY).exists(),
+            not path.is_dir() or (path / layout.SUMMARY).exists(),
             f"--load-model: {model} is not a finished run; wait for it, name a snapshot, or pass --no-check",
         )
         if not getattr(args, "transfer", False):

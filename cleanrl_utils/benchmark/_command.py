@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import require
-from cleanrl_utils.storage import _layout, _sources, _sweeps
+from cleanrl_utils.storage import layout, script_code, sweeps
 from cleanrl_utils.system import files
 
 Variant = tuple[tuple[str, str], ...]  # each flag, spelled as in `Args`, and its value
@@ -87,7 +87,7 @@ class Code:
 
     def is_edited(self, env_id: str) -> bool:
         try:
-            return _sources.collect(self.script, env_id, Path()) != _sources.collect(self.copy, env_id)
+            return script_code.collect(self.script, env_id, Path()) != script_code.collect(self.copy, env_id)
         except OSError:
             return True
 
@@ -129,28 +129,32 @@ def find(command: Sequence[str]) -> Code | None:
     return None
 
 
-def _frozen(code: Code, out: Path) -> _sources.Sources:
+def _frozen(code: Code, out: Path) -> script_code.Sources:
     """The script and the environments' modules that the runs in `out` train with; none before the first run."""
-    manifest = _sweeps.read_manifest(out)
+    manifest = sweeps.read_manifest(out)
     kept = out / manifest["code"].get(code.script.name, "")
     first_copies: dict[str, Path] = {}
     for name, run in manifest["runs"].items():
-        if (out / name / _layout.CONFIG).exists() and (out / name / code.script.name).is_file():
+        if (out / name / layout.CONFIG).exists() and (out / name / code.script.name).is_file():
             first_copies.setdefault(run["env_id"], out / name / code.script.name)
-    frozen: _sources.Sources = {}
+    frozen: script_code.Sources = {}
     for env_id, copy in first_copies.items():  # an earlier release's sweep kept less than its runs did
-        frozen = _sources.collect(copy, env_id) | frozen | (_sources.collect(kept, env_id) if kept.is_file() else {})
+        frozen = (
+            script_code.collect(copy, env_id) | frozen | (script_code.collect(kept, env_id) if kept.is_file() else {})
+        )
     return frozen
 
 
-def choose(code: Code, env_ids: Iterable[str], out: Path, choice: str | None) -> _sources.Sources:
+def choose(code: Code, env_ids: Iterable[str], out: Path, choice: str | None) -> script_code.Sources:
     """The code that the runs which are left will train with."""
-    present: _sources.Sources = {}
+    present: script_code.Sources = {}
     for env_id in env_ids:
-        present |= _sources.collect(code.script, env_id, Path())
+        present |= script_code.collect(code.script, env_id, Path())
     frozen = _frozen(code, out)
     edited = [
-        name for name in present if _sources.digest(present[name]) != _sources.digest(frozen.get(name, present[name]))
+        name
+        for name in present
+        if script_code.digest(present[name]) != script_code.digest(frozen.get(name, present[name]))
     ]
     require(
         choice or not edited,
@@ -161,8 +165,8 @@ def choose(code: Code, env_ids: Iterable[str], out: Path, choice: str | None) ->
     return present | frozen if choice == "kept" else frozen | present
 
 
-def keep(code: Code, sources: _sources.Sources, folder: Path) -> Code:
+def keep(code: Code, sources: script_code.Sources, folder: Path) -> Code:
     """Copy them into `folder`. No version replaces another, which queued jobs may need."""
-    folder = (folder / _sources.digest(*(sources[name] for name in sorted(sources)))).resolve()
-    _sources.write(sources, folder)
+    folder = (folder / script_code.digest(*(sources[name] for name in sorted(sources)))).resolve()
+    script_code.write(sources, folder)
     return replace(code, copy=folder / code.script.name)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cleanrl_utils.benchmark import _command
-from cleanrl_utils.storage import _layout, _sweeps
+from cleanrl_utils.storage import layout, sweeps
 from cleanrl_utils.system import files
 
-STOPPED_CODES = _sweeps.STOPPED_CODES
+STOPPED_CODES = sweeps.STOPPED_CODES
 
 
 def search_path() -> str:
@@ -41,7 +41,7 @@ class Job:
 
     @property
     def log(self) -> Path:
-        return self.out / _sweeps.LOGS / f"{self.name}.log"
+        return self.out / sweeps.LOGS / f"{self.name}.log"
 
     @property
     def command(self) -> list[str]:
@@ -50,18 +50,18 @@ class Job:
 
     def is_done(self) -> bool:
         """Whether this very command has finished here. Any other is run, and the script extends or refuses."""
-        marker, summary = self.log.with_suffix(".done"), self.run_dir / _layout.SUMMARY
+        marker, summary = self.log.with_suffix(".done"), self.run_dir / layout.SUMMARY
         finished = marker.exists() and summary.exists() and summary.stat().st_size > 0
         return finished and marker.read_text() == shlex.join(self.base_command)
 
     def _is_running(self) -> bool:
-        return files._is_locked(self.log) or files._is_locked(self.run_dir / _layout.LOCK)
+        return files.is_locked(self.log) or files.is_locked(self.run_dir / layout.LOCK)
 
     def mark_done(self) -> None:
         self.log.with_suffix(".done").write_text(shlex.join(self.base_command))
 
     def _note_exit(self, code: int) -> None:
-        _sweeps.note_exit(self.log, code)
+        sweeps.note_exit(self.log, code)
         if code == 0:
             self.mark_done()
 
@@ -85,8 +85,8 @@ class Job:
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("a") as log:
             with contextlib.suppress(OSError):
-                files._lock(log)  # the run inherits it, so it shows as alive before it has claimed its folder
-            _sweeps.note_exit(self.log, None)
+                files.lock(log)  # the run inherits it, so it shows as alive before it has claimed its folder
+            sweeps.note_exit(self.log, None)
             print(f"$ {shlex.join(command)}", file=log, flush=True)
             return subprocess.Popen(
                 command,
@@ -99,6 +99,6 @@ class Job:
             )
 
     def last_line(self) -> str:
-        lines = _sweeps.last_lines(self.log)
+        lines = sweeps.last_lines(self.log)
         errors = [line for line in lines[-2:] if line.startswith("error:")]  # a second line may give the remedy
         return (errors or lines or [""])[-1]

@@ -11,7 +11,7 @@ from typing import Any
 
 from cleanrl_utils.benchmark.jobs import STOPPED_CODES, Job
 from cleanrl_utils.errors import RunError, UsageError, require
-from cleanrl_utils.storage import _sweeps
+from cleanrl_utils.storage import sweeps
 from cleanrl_utils.system import machine
 
 WARNING_SECONDS = 90  # how long before the time limit Slurm signals a job
@@ -59,8 +59,8 @@ def submit(jobs: list[Job], args: argparse.Namespace, cluster: str = "slurm") ->
         raise UsageError("--slurm needs submitit; run `pip install submitit`") from None
 
     queue = _queued_ids() if cluster == "slurm" else set()
-    queued = [job for job in jobs if _sweeps.slurm_id(job.log) in queue]
-    jobs = [job for job in jobs if _sweeps.slurm_id(job.log) not in queue]
+    queued = [job for job in jobs if sweeps.slurm_id(job.log) in queue]
+    jobs = [job for job in jobs if sweeps.slurm_id(job.log) not in queue]
     if queued:
         print(f"{len(queued)} are still in the queue, and are left there.")
     require(jobs or not args.slurm_wait, "--slurm-wait: every run is already in the queue; watch them with squeue")
@@ -105,20 +105,20 @@ def _submit_array(executor: Any, jobs: list[Job]) -> list[Any]:
     except submitit.core.utils.FailedJobError as error:
         raise UsageError(f"Slurm refused the jobs ({' '.join(str(error).split())}); check the --slurm flags") from None
     for job, handle in zip(jobs, handles, strict=True):
-        _sweeps.note_slurm_id(job.log, handle.job_id)
+        sweeps.note_slurm_id(job.log, handle.job_id)
         print(f"submitted {job.name} as job {handle.job_id}; log: {job.log}", flush=True)
     return handles
 
 
 def _submitit_folder(out: Path) -> Path:
     """submitit and sbatch both fill in `%j` and its kin, so a path with a percent sign cannot be given to them."""
-    folder = out.absolute() / _sweeps.LOGS / "slurm"
+    folder = out.absolute() / sweeps.LOGS / "slurm"
     if "%" not in str(folder):
         return folder
-    folder = machine._state_folder() / "slurm" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
+    folder = machine.state_folder() / "slurm" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
     print(f"Slurm cannot take a path with %, so its own logs go to {folder}.")
     return folder
 
 
 def _queued_ids() -> set[str]:
-    return set(_sweeps.slurm_queue("--me"))
+    return set(sweeps.slurm_queue("--me"))

@@ -10,14 +10,14 @@ from typing import Any, Literal
 import torch
 
 from cleanrl_utils import agent, scores, video
-from cleanrl_utils.accelerate import _cuda
+from cleanrl_utils.accelerate import gpu
 from cleanrl_utils.enjoy.window import Window
-from cleanrl_utils.envs import _require_pictures, _suites, atari
+from cleanrl_utils.envs import atari, require_frames, suites
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import Evaluation, _loop
+from cleanrl_utils.evals import Evaluation, loop
 from cleanrl_utils.scores import stats
 from cleanrl_utils.storage import models
-from cleanrl_utils.system import _console, files
+from cleanrl_utils.system import console, files
 
 LEVEL_FLAGS = ("distribution_mode", "num_levels", "start_level")
 
@@ -69,7 +69,7 @@ class Args:
 
 
 def enjoy(args: Args) -> Evaluation:
-    json_path = args.json and str(_console.path(args.json))
+    json_path = args.json and str(console.path(args.json))
     if json_path:
         files.require_writable(Path(json_path).parent, "--json")
         require(not Path(json_path).is_dir(), f"--json: {json_path} is a folder; name a file")
@@ -78,16 +78,16 @@ def enjoy(args: Args) -> Evaluation:
         files.require_writable(video.folder_of(""), "--inspect" if args.inspect else "--capture-video")
     model, copy = find_model(args)
     if args.run_dir:
-        print(f"Playing {models._which(model)}.")
+        print(f"Playing {models.describe(model)}.")
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
     player = agent.Agent(model, copy, args.script, device, _given(args))
     script, settings, network = player._script, player.args, player.network
     if device == "cuda":  # as in the run's own evaluation
         flags = {"cuda": True, "torch_deterministic": True} | vars(settings)
         precision = flags.get("precision") or ("tf32" if flags["cuda"] else "fp32")
-        _cuda.set_arithmetic(precision, flags["torch_deterministic"])
+        gpu.set_arithmetic(precision, flags["torch_deterministic"])
     if args.capture_video or args.inspect or args.render:
-        _require_pictures(player._envs)
+        require_frames(player._envs)
 
     with player._code, ExitStack() as stack:
         name = f"{files.safe_name(settings.env_id)}__enjoy__{settings.seed}__{int(time.time())}"
@@ -99,10 +99,10 @@ def enjoy(args: Args) -> Evaluation:
 
             watch = Inspector(script, settings, network, f"{name}-inspect", *_captions(model, settings))
             stack.callback(watch.close)
-        evaluation = _loop.play(script, settings, network, video_name, show, watch=watch)
+        evaluation = loop.play(script, settings, network, video_name, show, watch=watch)
         has_own_levels = all(getattr(args, name) is None for name in LEVEL_FLAGS[1:])
-        if has_own_levels and (unseen := _loop.on_held_out_levels(settings)):
-            evaluation.held_out = _loop.play(script, unseen, network, show=show)
+        if has_own_levels and (unseen := loop.on_held_out_levels(settings)):
+            evaluation.held_out = loop.play(script, unseen, network, show=show)
 
     report(evaluation, str(model.algorithm), settings, json_path)
     for folder in (name, f"{name}-inspect"):
@@ -121,7 +121,7 @@ def find_model(args: Args) -> tuple[models.Model, Path | None]:
     )
     require(args.run_dir or args.snapshot is None, "--snapshot needs --run-dir")
     if local:
-        return agent._on_disk(_console.path(local), args.snapshot)
+        return agent._on_disk(console.path(local), args.snapshot)
     from cleanrl_utils import huggingface
 
     entity = args.hf_entity or "cleanrl"
@@ -140,11 +140,11 @@ def _given(args: Args) -> dict[str, Any]:
 
 
 def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
-    suite, game = _suites.identify(settings.env_id)
+    suite, game = suites.identify(settings.env_id)
     step = model.label.get("step")
     facts: list[Any] = [model.flags.get("exp_name"), isinstance(step, int) and f"after {step:,} steps of training"]
     facts += [getattr(settings, "distribution_mode", None) and f"{settings.distribution_mode} mode"]
-    title = game if suite is _suites.OTHER else game.replace("_", " ").title()
+    title = game if suite is suites.OTHER else game.replace("_", " ").title()
     return f"{str(model.algorithm or 'An agent').replace('_', '-').upper()} plays {title}", ", ".join(
         filter(None, facts)
     )
@@ -153,7 +153,7 @@ def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
 def report(evaluation: Evaluation, algorithm: str, settings: Any, json_path: str | None) -> None:
     result = evaluation.as_dict() | _describe(evaluation, settings, "Levels")
     if evaluation.held_out:
-        result["held_out"] |= _describe(evaluation.held_out, _loop.on_held_out_levels(settings), "Held-out levels")
+        result["held_out"] |= _describe(evaluation.held_out, loop.on_held_out_levels(settings), "Held-out levels")
         print(f"Generalisation gap: {result['generalization_gap']:.2f}")
     if json_path:
         files.write_json(Path(json_path), result)
@@ -176,7 +176,7 @@ def _describe(evaluation: Evaluation, settings: Any, heading: str) -> dict[str, 
         print(f"95% interval of the mean: {interval[0]:.2f} to {interval[1]:.2f}")
     normalized = scores.normalized(evaluation.mean, settings.env_id, getattr(settings, LEVEL_FLAGS[0], ""))
     if normalized is not None:
-        print(f"Score: {normalized:.3f}, {_suites.identify(settings.env_id)[0].scale}")
+        print(f"Score: {normalized:.3f}, {suites.identify(settings.env_id)[0].scale}")
     names = ("env_id", "seed", *LEVEL_FLAGS, *atari.Protocol._fields)
     protocol = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
     levels = {"levels": evaluation.levels} if evaluation.levels else {}

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor, nn
 
 from cleanrl_utils import video
-from cleanrl_utils.envs import _layers, procgen
+from cleanrl_utils.envs import procgen, unwrap
 from cleanrl_utils.errors import require
 
 SIZE = (1280, 720)
@@ -124,7 +124,7 @@ def _action_names(envs: Any) -> list[str]:
     else:
         names = getattr(game.unwrapped, "get_action_meanings", list)()
     remapping = gym.ActionWrapper | gym.vector.VectorActionWrapper
-    is_remapped = any(isinstance(layer, remapping) for layer in _layers(envs))
+    is_remapped = any(isinstance(layer, remapping) for layer in unwrap(envs))
     return names if len(names) == count and not is_remapped else [f"Action {i}" for i in range(count)]
 
 

@@ -7,10 +7,10 @@ from cleanrl_utils.errors import require
 
 def finished_episodes(infos: dict[str, Any]) -> list[tuple[float, int]]:
     """The return and length of each episode that a vector step finished."""
-    return [(score, length) for _, score, length in _reports(infos)]
+    return [(score, length) for _, score, length in episode_reports(infos)]
 
 
-def _reports(infos: dict[str, Any]) -> list[tuple[int, float, int]]:
+def episode_reports(infos: dict[str, Any]) -> list[tuple[int, float, int]]:
     """The same, each after the index of its game."""
     return [
         (game, float(source["episode"]["r"][game]), int(source["episode"]["l"][game]))
@@ -26,15 +26,15 @@ def recorded(envs: Any, video_name: str | None) -> Any:
         return envs
     from cleanrl_utils import video
 
-    _require_pictures(envs)
+    require_frames(envs)
     return (video.RecordFirstEnv if hasattr(envs, "num_envs") else video.RecordVideo)(envs, video_name)
 
 
-def _require_pictures(envs: Any) -> None:
+def require_frames(envs: Any) -> None:
     require(envs.render_mode, 'this game gives no pictures to record or show; add "rgb_array" to its render_modes')
 
 
-def _seeded(envs: Any, seeds: list[int]) -> Any:
+def seeded(envs: Any, seeds: list[int]) -> Any:
     """`envs`, whose first `reset` takes `seeds` unless it is given others. Their random actions follow those too."""
 
     plain_reset, unused = envs.reset, [seeds]
@@ -49,7 +49,7 @@ def _seeded(envs: Any, seeds: list[int]) -> Any:
     return envs
 
 
-def _layers(env: Any) -> list[Any]:
+def unwrap(env: Any) -> list[Any]:
     """An environment and all that it wraps, from the outside in; the games of a vector environment too."""
     inner = [env.env] if env is not env.unwrapped and "env" in vars(env) else vars(env).get("envs", [])
-    return [env, *(layer for each in inner for layer in _layers(each))]
+    return [env, *(layer for each in inner for layer in unwrap(each))]

@@ -15,7 +15,7 @@ from cleanrl_utils import checks
 from cleanrl_utils.envs import recorded
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.envs.pool import PoolEnv, import_envpool
-from cleanrl_utils.storage import _sources
+from cleanrl_utils.storage import script_code
 
 NOOP_MAX = 30
 FRAME_SKIP = 4
@@ -147,7 +147,7 @@ def _is_imitated(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol =
     except (OSError, TypeError):
         return False
     is_same_game = (given.get("env_id"), given.get("protocol", STANDARD)) == (env_id, protocol)
-    return is_same_game and _sources.digest(source.encode()) == _IMITATED
+    return is_same_game and script_code.digest(source.encode()) == _IMITATED
 
 
 class ReportGames(gym.Wrapper):

@@ -47,7 +47,7 @@ class AtariGame(NamedTuple):
 
 
 @functools.cache
-def _atari_roms() -> dict[str, str]:
+def atari_roms() -> dict[str, str]:
     import ale_py  # noqa: F401  (registers the games)
     import gymnasium as gym
 
@@ -61,7 +61,7 @@ def _nearest(name: str, advice: dict[str, str], otherwise: str) -> str:
     return f"did you mean {advice[close[0]]}?" if close else otherwise
 
 
-def _split_atari(env_id: str) -> tuple[str, str]:
+def split_atari(env_id: str) -> tuple[str, str]:
     """The game without underscores, and the form of the id with * in its place; both in lower case."""
     name = env_id.lower().removeprefix("ale_py:")  # the module that Gymnasium would import
     match = re.fullmatch(r"(ale/)?(.*?)((?:noframeskip|deterministic)?(?:-v\d+)?)", name, re.DOTALL)
@@ -69,7 +69,7 @@ def _split_atari(env_id: str) -> tuple[str, str]:
     return match[2].replace("_", ""), f"{match[1] or ''}*{match[3]}"
 
 
-def _procgen_name(env_id: str) -> str:
+def procgen_name(env_id: str) -> str:
     return re.sub(r"^(?:procgen:)?procgen-(\w+)-v0$", r"\1", env_id.lower())
 
 
@@ -82,10 +82,10 @@ def _refuse_if_foreign(env_id: str, kind: str) -> None:
 
 
 def atari_game(env_id: str) -> AtariGame:
-    key, form = _split_atari(env_id)
-    roms = _atari_roms()
+    key, form = split_atari(env_id)
+    roms = atari_roms()
     if key not in roms:
-        if _procgen_name(env_id) in PROCGEN_MODES:
+        if procgen_name(env_id) in PROCGEN_MODES:
             raise UsageError(f"--env-id {env_id} is a Procgen game; use ppo_procgen.py")
         _refuse_if_foreign(env_id, "an Atari")
         # A hint mends the game's name and keeps the rules. Where the id leaves those in doubt, it offers both.
@@ -101,10 +101,10 @@ def atari_game(env_id: str) -> AtariGame:
 
 
 def procgen_game(env_id: str) -> str:
-    name = _procgen_name(env_id)
+    name = procgen_name(env_id)
     if name in PROCGEN_MODES:
         return name
-    if _split_atari(env_id)[0] in _atari_roms():
+    if split_atari(env_id)[0] in atari_roms():
         raise UsageError(f"--env-id {env_id} is an Atari game; use dqn_atari.py or ppo_atari.py")
     _refuse_if_foreign(env_id, "a Procgen")
     advice = {game: game for game in PROCGEN_MODES}

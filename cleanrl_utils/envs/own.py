@@ -7,9 +7,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs import suites
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.system._console import first_line
+from cleanrl_utils.system.console import first_line
 
 
 def make_game(env_id: str, env_kwargs: str = "{}") -> gym.Env:
@@ -17,8 +17,8 @@ def make_game(env_id: str, env_kwargs: str = "{}") -> gym.Env:
 
     The module of an id such as `my_game:MyGame-v0` may also be in the current folder.
     """
-    suite = _suites.identify(env_id)[0]
-    require(suite is _suites.OTHER, f"--env-id {env_id} is a game of {suite.name}; use ppo_{suite.name.lower()}.py")
+    suite = suites.identify(env_id)[0]
+    require(suite is suites.OTHER, f"--env-id {env_id} is a game of {suite.name}; use ppo_{suite.name.lower()}.py")
     if ":" in env_id and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

@@ -79,7 +79,7 @@ def playing(network: nn.Module) -> Iterator[torch.device]:
             seeding.set_states(random_states, device)
 
 
-def _finite_outputs() -> Any:
+def finite_outputs() -> Any:
     """Inside, a layer that gives NaN or infinity is divergence. Minus infinity is not, since masks are made of it."""
 
     def check(layer: nn.Module, _inputs: Any, output: Any) -> None:
@@ -89,7 +89,7 @@ def _finite_outputs() -> Any:
     return nn.modules.module.register_module_forward_hook(check)
 
 
-def _act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+def act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
     if obs.is_floating_point() and obs.isnan().any():
         raise RunError("an observation holds NaN, so the agent cannot choose an action")
     actions = policy(obs, games, firsts)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.envs import atari, suites
 from cleanrl_utils.envs.atari import Protocol
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import _loop
+from cleanrl_utils.evals import loop
 from cleanrl_utils.storage import models
 
 MakeEnv = Callable[[str, int, int, bool, str], Callable[[], gym.Env]]
@@ -55,8 +55,8 @@ def evaluate(
 
     script = SimpleNamespace(make_envs=make_envs, make_policy=_epsilon_greedy)
     args = SimpleNamespace(env_id=env_id, eval_episodes=eval_episodes, seed=seed, eval_epsilon=epsilon)
-    suite = _suites.ATARI._replace(max_steps=protocol.max_steps)
-    evaluation = _loop.play(script, args, network, run_name if capture_video else None, suite=suite)
+    suite = suites.ATARI._replace(max_steps=protocol.max_steps)
+    evaluation = loop.play(script, args, network, run_name if capture_video else None, suite=suite)
     print(evaluation)
     return evaluation.returns
 

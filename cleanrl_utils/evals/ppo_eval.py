@@ -11,9 +11,9 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
-from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs import suites
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import _loop
+from cleanrl_utils.evals import loop
 from cleanrl_utils.storage import models
 
 MakeEnvs = Callable[..., VectorEnv]  # a script's `make_envs(args, seeds)`
@@ -46,7 +46,7 @@ def evaluate(
     with closing(make_env(args, [0])) as envs:
         agent = models.build(Model, envs, model).to(device)
     script = SimpleNamespace(make_envs=make_env, make_policy=_sampling)
-    evaluation = _loop.play(script, args, agent, run_name if capture_video else None, suite=_suites.PROCGEN)
+    evaluation = loop.play(script, args, agent, run_name if capture_video else None, suite=suites.PROCGEN)
     print(evaluation)
     return evaluation.returns
 

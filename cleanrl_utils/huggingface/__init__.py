@@ -21,9 +21,9 @@ from huggingface_hub.utils import httpx, validate_repo_id
 from cleanrl_utils import config
 from cleanrl_utils.errors import RunError, UsageError, require
 from cleanrl_utils.huggingface import _contents, model_card
-from cleanrl_utils.storage import _layout, _sources, models
-from cleanrl_utils.system import _console, files
-from cleanrl_utils.system._console import first_line
+from cleanrl_utils.storage import layout, models, script_code
+from cleanrl_utils.system import console, files
+from cleanrl_utils.system.console import first_line
 
 T = TypeVar("T")
 RETRY_SECONDS = (1, 3, 9, 27)
@@ -118,9 +118,9 @@ def _look(repo_id: str, public: bool, ours: _Identity | None) -> tuple[Any, dict
     api, held = HfApi(), {}
     info = api.model_info(repo_id)
     names = [file.rfilename for file in info.siblings or ()]
-    if _layout.CONFIG in names:
-        held = files.read_json(Path(str(api.hf_hub_download(repo_id, _layout.CONFIG, revision=info.sha))))
-    has_model = any(name.endswith(_layout.SUFFIX) for name in names)
+    if layout.CONFIG in names:
+        held = files.read_json(Path(str(api.hf_hub_download(repo_id, layout.CONFIG, revision=info.sha))))
+    has_model = any(name.endswith(layout.SUFFIX) for name in names)
     if (
         ours
         and has_model
@@ -150,7 +150,7 @@ def announce(args: Any, run_id: str, sources: Sequence[str]) -> None:
         except HUB_ERRORS as error:
             raise UsageError(f"--upload-model: the Hub did not describe {repo_id} ({first_line(error)})") from None
         place = f"the {'private' if is_private else 'public'} repository {repo_id}"
-        _console.say(f"After training, the model, flags, curves, any video and {', '.join(sources)} go to {place}.")
+        console.say(f"After training, the model, flags, curves, any video and {', '.join(sources)} go to {place}.")
         return
 
 
@@ -179,26 +179,26 @@ class _Upload:
         require(len(returns), "there are no evaluation returns to put on the card")
         self.returns = [float(score) for score in returns]
         model = models.read(models.path_in(folder, args.exp_name))
-        saved = _layout.read_config(folder) if (folder / _layout.CONFIG).exists() else {}
+        saved = layout.read_config(folder) if (folder / layout.CONFIG).exists() else {}
         self.flags, self.algo_name = _contents.public_flags(config.plain_flags(args), saved), algo_name
-        script = _layout.script_copy(folder, saved) if saved else Path(sys.argv[0])
+        script = layout.script_copy(folder, saved) if saved else Path(sys.argv[0])
         self.sources = {}
         if script.suffix == ".py" and script.is_file():
-            self.sources = models.sources_of(model, script) or _sources.collect(script, args.env_id)
+            self.sources = models.sources_of(model, script) or script_code.collect(script, args.env_id)
         self.files: dict[str, Any] = {model.path.name: _contents.model_file(model, saved)} | self.sources
         self.files |= _contents.event_files(folder)
         if saved:
-            self.files[_layout.CONFIG] = _contents.config_file(saved, list(self.sources))
-        replay = _layout.newest_video(Path(videos)) if videos else None
-        if not replay and ("written" not in saved or _layout.REPLAY in saved["written"]["outputs"]):  # not the user's
-            replay = folder / _layout.REPLAY
+            self.files[layout.CONFIG] = _contents.config_file(saved, list(self.sources))
+        replay = layout.newest_video(Path(videos)) if videos else None
+        if not replay and ("written" not in saved or layout.REPLAY in saved["written"]["outputs"]):  # not the user's
+            replay = folder / layout.REPLAY
         if replay and replay.is_file():
-            self.files[_layout.REPLAY] = replay
+            self.files[layout.REPLAY] = replay
 
     def _card(self, repo_id: str) -> bytes:
         script, *modules = self.sources or [""]
-        player = _sources.player(self.sources.get(script, b""))
-        edited, has_video = player is not None and not models._is_stock(player), _layout.REPLAY in self.files
+        player = script_code.player(self.sources.get(script, b""))
+        edited, has_video = player is not None and not models.is_stock(player), layout.REPLAY in self.files
         card = model_card.write(self.flags, self.returns, repo_id, self.algo_name, script, has_video, modules, edited)
         return card.encode()
 
@@ -211,14 +211,14 @@ class _Upload:
         def commit() -> None:
             info, held = _look(repo.repo_id, public, ours)
             place = f"the {'private' if info.private else 'public'} repository {repo.repo_id}"
-            _console.say(f"Uploading to {place}: {', '.join(uploads)}")
+            console.say(f"Uploading to {place}: {', '.join(uploads)}")
             if withheld := [config.flag(name) for name, value in self.flags.items() if value == models.WITHHELD]:
-                _console.say(f"Withheld, since it may hold a path, the host's name or a key: {', '.join(withheld)}")
+                console.say(f"Withheld, since it may hold a path, the host's name or a key: {', '.join(withheld)}")
             if public and info.private:
-                _console.say("--public leaves an existing repository private; change that in its settings on the Hub.")
+                console.say("--public leaves an existing repository private; change that in its settings on the Hub.")
             if revision != "main" and not pr:
                 api.create_branch(repo.repo_id, branch=revision, exist_ok=True)
-            replaced = (_layout.EVENTS, _layout.REPLAY, f"*{_layout.SUFFIX}")  # they would describe an earlier upload
+            replaced = (layout.EVENTS, layout.REPLAY, f"*{layout.SUFFIX}")  # they would describe an earlier upload
             present = set(api.list_repo_files(repo.repo_id, revision=revision)) - uploads.keys()
             stale = {
                 name
@@ -243,7 +243,7 @@ class _Upload:
 
 def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = None, public: bool = False) -> str:
     """Upload a finished run from what its folder holds. A failure names the command that tries again."""
-    saved, summary = _layout.read_config(folder), _layout.read_summary(folder)
+    saved, summary = layout.read_config(folder), layout.read_summary(folder)
     args = SimpleNamespace(**saved["args"])
     require(summary, f"{folder} has not finished; continue it with --resume")
     evaluation = (summary or {}).get("evaluation")
@@ -260,7 +260,7 @@ def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = No
             try:
                 return upload.push(name, public, _Identity(saved["wandb_id"], args.total_timesteps))
             except _Taken:
-                _console.say(f"{name} holds another run, or a later result of this one.")
+                console.say(f"{name} holds another run, or a later result of this one.")
         raise UsageError("name a repository for this run with --hf-repository")
     except UsageError:
         raise
@@ -278,7 +278,7 @@ def download(repo_id: str, exp_name: str | None) -> tuple[Path, Path | None]:
     Where the Hub cannot be reached, the files of the last download serve.
     """
     _require_valid(repo_id)
-    wanted = [f"*{_layout.SUFFIX}", _layout.CONFIG]
+    wanted = [f"*{layout.SUFFIX}", layout.CONFIG]
     try:
         folder = Path(_retrying(lambda: snapshot_download(repo_id, allow_patterns=wanted), RETRY_SECONDS[:2]))
     except HUB_ERRORS as error:
@@ -286,13 +286,13 @@ def download(repo_id: str, exp_name: str | None) -> tuple[Path, Path | None]:
         raise UsageError(f"cannot download {repo_id} ({first_line(error)}); {remedy}") from None
     found = list(folder.rglob(wanted[0]))
     found = [path for path in found if path.stem == exp_name] or found
-    require(len(found) == 1, f"{repo_id} holds {len(found)} {_layout.SUFFIX} files; --exp-name must pick one")
-    return found[0], folder / _layout.CONFIG if (folder / _layout.CONFIG).exists() else None
+    require(len(found) == 1, f"{repo_id} holds {len(found)} {layout.SUFFIX} files; --exp-name must pick one")
+    return found[0], folder / layout.CONFIG if (folder / layout.CONFIG).exists() else None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _console.Parser(prog="python -m cleanrl_utils.huggingface", description=__doc__.splitlines()[0])
-    parser.add_argument("run_dir", type=_console.path, help="a finished run that saved its model")
+    parser = console.Parser(prog="python -m cleanrl_utils.huggingface", description=__doc__.splitlines()[0])
+    parser.add_argument("run_dir", type=console.path, help="a finished run that saved its model")
     parser.add_argument("--hf-entity", help="the user or organisation (default: the run's, else the one logged in)")
     parser.add_argument(
         "--hf-repository", help="the whole repository id, in place of the default name; its model is replaced"
@@ -301,6 +301,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--public", action="store_true", help="let anyone see the files")
     add("--private", dest="public", action="store_false", help="upload to a private repository only (the default)")
     args = parser.parse(argv)
-    _layout.read_config(args.run_dir)
+    layout.read_config(args.run_dir)
     check_access(args.hf_entity or "")
     print(f"Uploaded: {upload_run(args.run_dir, args.hf_entity, args.hf_repository, args.public)}")

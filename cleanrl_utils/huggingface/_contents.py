@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl_utils import config
-from cleanrl_utils.storage import _layout, _logs, _state, models
+from cleanrl_utils.storage import event_logs, layout, models, serialization
 
 _PUBLISHED = ("format_version", "algorithm", "script", "run_name", "wandb_id", "free_flags", "device", "versions")
 _LOCAL_FLAGS = ("run_dir", "load_model", "wandb_entity")
@@ -42,7 +42,7 @@ def model_file(model: models.Model, saved: dict[str, Any]) -> bytes:
     label |= {"flags": public_flags(label["flags"], saved), "attributes": attributes}
     weights: Any = models.read(model.path).weights
     weights._metadata[""]["onefile_rl"] = json.dumps(label)
-    return _state.dump(weights)
+    return serialization.dump(weights)
 
 
 def config_file(saved: dict[str, Any], code: list[str]) -> bytes:
@@ -55,6 +55,6 @@ def config_file(saved: dict[str, Any], code: list[str]) -> bytes:
 def event_files(folder: Path) -> dict[str, bytes]:
     """TensorBoard puts the host's name into a file's."""
     return {
-        f"events.out.tfevents.{path.name.split('.')[3]}.run.{number}": _logs.curves_only(path)
-        for number, path in enumerate(_layout.event_files(folder))
+        f"events.out.tfevents.{path.name.split('.')[3]}.run.{number}": event_logs.curves_only(path)
+        for number, path in enumerate(layout.event_files(folder))
     }

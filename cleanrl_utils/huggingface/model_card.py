@@ -8,7 +8,7 @@ import numpy as np
 from huggingface_hub import EvalResult, ModelCardData
 
 from cleanrl_utils import SCRIPTS, config
-from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.envs import atari, suites
 from cleanrl_utils.storage import models
 from cleanrl_utils.system import markdown
 
@@ -51,8 +51,8 @@ def write(
         f"# {markdown.escape(algo_name)} playing {markdown.escape(env_id)}",
         f"Trained with onefile-rl. Mean return **{result}** (standard deviation) over {len(returns)} whole episodes.",
     ]
-    if _suites.identify(env_id)[0] is _suites.ATARI:
-        rules = _suites.rules(env_id) | atari.Protocol.of(flags).rules
+    if suites.identify(env_id)[0] is suites.ATARI:
+        rules = suites.rules(env_id) | atari.Protocol.of(flags).rules
         sections.append(
             "Protocol: " + markdown.escape(", ".join(f"{key} {value}" for key, value in rules.items())) + "."
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 from cleanrl_utils.errors import require
 from cleanrl_utils.report import _baselines, _provenance, _runs, _sections, study, tables
 from cleanrl_utils.report.tables import Row
-from cleanrl_utils.system import _console, files, markdown
+from cleanrl_utils.system import console, files, markdown
 
 FIGURES = ("curves_by_step", "curves_by_time", "aggregates", "normalized_curves", "profiles", "improvement")
 _KINDS = ("png", "pdf", "csv")
@@ -17,12 +17,12 @@ OUTPUTS = ("scores.csv", "baselines.csv", "tables.tex", *(f"{name}.{kind}" for n
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _console.Parser(
+    parser = console.Parser(
         prog="python -m cleanrl_utils.report", description="Turn run folders into tables and figures."
     )
     add = parser.add_argument
-    add("folders", nargs="+", type=_console.path, help="run folders, or folders that hold them")
-    add("--out", type=_console.path, default=Path("reports"), help="where to write (default: reports)")
+    add("folders", nargs="+", type=console.path, help="run folders, or folders that hold them")
+    add("--out", type=console.path, default=Path("reports"), help="where to write (default: reports)")
     add("--score", choices=["training", "evaluation", "held-out"], default="training", help="the score to aggregate")
     add("--last-steps", type=float, help="the steps that a training score covers (default: the last tenth)")
     add("--metric", nargs="+", action="extend", default=[], metavar="TAG", help="also draw these logged tags")
@@ -46,7 +46,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--band", choices=list(_runs.BANDS), default="range", help="around the curves by game (default: range)")
     add(
         "--reference-scores",
-        type=_console.path,
+        type=console.path,
         metavar="FILE",
         help="a CSV of game,low,high, to normalise other games",
     )
@@ -185,7 +185,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sections = ["# Report"]
     if problems:
         parted = (problem.partition(": ") for problem in problems)
-        sections.append("\n".join(f"- {kind}: {markdown._verbatim(text)}" for kind, _, text in parted))
+        sections.append("\n".join(f"- {kind}: {markdown.verbatim(text)}" for kind, _, text in parted))
     if experiments:
         window = f"{options.last_steps:,} steps" if options.last_steps else "tenth of the steps"
         sections += write_results(experiments, rows, options.score, window, out, options, matches)
@@ -198,4 +198,4 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    _console.run(main)
+    console.run(main)

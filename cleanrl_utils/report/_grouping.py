@@ -11,7 +11,7 @@ from cleanrl_utils import config
 from cleanrl_utils.errors import require
 from cleanrl_utils.report import _provenance
 from cleanrl_utils.report._runs import EVALUATION_FLAG, Experiment, Result
-from cleanrl_utils.system import _console
+from cleanrl_utils.system import console
 
 _SPEED_FLAGS = ("precision", "compile", "cuda_graphs", "cuda")  # they change no learning, yet people compare them
 _MOST_FLAGS = 3
@@ -43,7 +43,7 @@ def _split(runs: Iterable[Result], key: Callable[[Result], Any]) -> dict[Any, li
 def group(runs: list[Result], options: argparse.Namespace) -> list[Experiment]:
     """Named, and in order. A seed that was run twice is still there twice."""
     names = dict(options.name)
-    folders = {_console.path(old).resolve(): old for old in names if _console.path(old).is_dir()}
+    folders = {console.path(old).resolve(): old for old in names if console.path(old).is_dir()}
     scripts: dict[str | None, str] = {}
     named_by: dict[Path, str | None] = {}  # the folder in --name that holds each run
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cleanrl_utils import config, scores
-from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.envs import atari, suites
 from cleanrl_utils.scores import stats
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.storage import layout
 
 WIDTH = 5.5  # inches, of figures and tables unless another is asked for
 ATARI_RULES = atari.STANDARD.rules  # runs from before these flags existed had these values
@@ -51,7 +51,7 @@ class Result:
 
     @property
     def script(self) -> Path:
-        return _layout.script_copy(self.path, dict(self.config))
+        return layout.script_copy(self.path, dict(self.config))
 
     @property
     def code(self) -> str | None:
@@ -62,21 +62,21 @@ class Result:
     @property
     def recency(self) -> tuple[float, str]:
         """From the run's own records, since copying a folder changes the times of its files."""
-        return self.summary.get("finished_at") or _layout.last_start(self.path), self.config["run_name"]
+        return self.summary.get("finished_at") or layout.last_start(self.path), self.config["run_name"]
 
     @property
-    def suite(self) -> _suites.Suite:
-        return _suites.identify(self.flags["env_id"])[0]
+    def suite(self) -> suites.Suite:
+        return suites.identify(self.flags["env_id"])[0]
 
     @property
     def game(self) -> str:
-        return _suites.identify(self.flags["env_id"])[1]
+        return suites.identify(self.flags["env_id"])[1]
 
     @property
     def protocol(self) -> dict[str, Any]:
         """What makes scores comparable."""
-        flags = (ATARI_RULES if self.suite is _suites.ATARI else {}) | self.flags
-        return {name: flags[name] for name in PROTOCOL_FLAGS if name in flags} | _suites.rules(self.flags["env_id"])
+        flags = (ATARI_RULES if self.suite is suites.ATARI else {}) | self.flags
+        return {name: flags[name] for name in PROTOCOL_FLAGS if name in flags} | suites.rules(self.flags["env_id"])
 
     @property
     def method(self) -> dict[str, Any]:
@@ -117,9 +117,9 @@ class Experiment:
         return [run for runs in self.games.values() for run in runs]
 
 
-def by_suite(experiments: list[Experiment]) -> dict[_suites.Suite, list[Experiment]]:
+def by_suite(experiments: list[Experiment]) -> dict[suites.Suite, list[Experiment]]:
     """Those that have a finished run."""
-    found: dict[_suites.Suite, list[Experiment]] = {}
+    found: dict[suites.Suite, list[Experiment]] = {}
     for experiment in experiments:
         if experiment.games:
             found.setdefault(experiment.runs[0].suite, []).append(experiment)

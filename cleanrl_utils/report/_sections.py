@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs import suites
 from cleanrl_utils.report import _runs, figures, tables
 from cleanrl_utils.report._baselines import Match
 from cleanrl_utils.report._drawing import HELD_OUT
@@ -115,7 +115,7 @@ class Sections:
         panels, titles = figures._Panels(self._names), {}
         seen = "training" if self._options.score == "training" else "evaluation"
         for suite, experiments in self._suites.items():
-            chosen = self._options.aggregate or ("median" if suite is _suites.ATARI else "mean")
+            chosen = self._options.aggregate or ("median" if suite is suites.ATARI else "mean")
             aggregate = next(name for name in tables.AGGREGATES if name.lower() == chosen)
             title = f"{aggregate} over {suite.name} games" if suite.scale else f"{aggregate} over games"
             titles[suite.name] = title, aggregate

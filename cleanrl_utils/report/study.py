@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs import suites
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.report import _baselines, _grouping, _provenance
 from cleanrl_utils.report._runs import BINS, MOST_POINTS, Experiment, Result, Series
-from cleanrl_utils.storage import _layout, _logs, _sweeps
+from cleanrl_utils.storage import csv_logs, event_logs, layout, sweeps
 
 _FAULTS = (OSError, ValueError, KeyError, TypeError, AttributeError)  # of one damaged run; UsageError is a ValueError
 _EVALUATION_KINDS = {"global_step": int, "split": object, "return": float}
@@ -62,15 +62,15 @@ def _with_bar(items: list[Any], doing: str) -> Any:
 
 def _find(folders: list[Path], with_unfinished: bool) -> tuple[list[Result], list[str]]:
     """The runs, as yet without their episodes."""
-    places, faults = _sweeps.survey(folders)
+    places, faults = sweeps.survey(folders)
     runs, problems = [], [f"Unreadable: {fault}" for fault in faults]
     for place in places:
         folder = place.path
         try:
-            if summary := _layout.read_summary(folder):
+            if summary := layout.read_summary(folder):
                 runs.append(_run(place, summary))
-            elif (folder / _layout.EPISODES).exists():
-                kept = [str(path.parent) for path in sorted(folder.glob(f"{_layout.EARLIER}/*/{_layout.SUMMARY}"))]
+            elif (folder / layout.EPISODES).exists():
+                kept = [str(path.parent) for path in sorted(folder.glob(f"{layout.EARLIER}/*/{layout.SUMMARY}"))]
                 problems.append(f"Unfinished: {folder}" + (f" (earlier results: {', '.join(kept)})" if kept else ""))
                 if with_unfinished:
                     runs.append(_run(place, None))
@@ -82,12 +82,12 @@ def _find(folders: list[Path], with_unfinished: bool) -> tuple[list[Result], lis
     return runs, problems
 
 
-def _run(place: _sweeps.Place, summary: dict[str, float] | None) -> Result:
-    saved, none = _layout.read_config(place.path), np.zeros(0)
+def _run(place: sweeps.Place, summary: dict[str, float] | None) -> Result:
+    saved, none = layout.read_config(place.path), np.zeros(0)
     flags = saved["args"]
     require(
         isinstance(flags.get("seed"), int) and isinstance(flags["env_id"], str),
-        f"{place.path / _layout.CONFIG} has no seed or no game",
+        f"{place.path / layout.CONFIG} has no seed or no game",
     )
     run = Result(
         *(place.path, saved["algorithm"], flags, summary or {"global_step": 0, "wall_time": 0}, none, none, none),
@@ -100,14 +100,14 @@ def _run(place: _sweeps.Place, summary: dict[str, float] | None) -> Result:
     numbers |= {"evaluation": run.evaluation_score() or 0, "held-out score": run.evaluation_score(held_out=True) or 0}
     for name, value in numbers.items():
         is_number = isinstance(value, int | float) and math.isfinite(value)
-        require(is_number, f"{place.path / _layout.SUMMARY} has {value} as its {name}")
+        require(is_number, f"{place.path / layout.SUMMARY} has {value} as its {name}")
     run.provenance = _provenance.of(run)
     return run
 
 
 def _read_episodes(run: Result) -> None:
-    path = run.path / _layout.EPISODES
-    table = _logs.read(path)
+    path = run.path / layout.EPISODES
+    table = csv_logs.read(path)
     is_torn = run.finished and path.read_bytes().endswith(b"\0")
     require(not is_torn, f"{path} ends in NUL bytes, as after a power cut; put back a copy")
     for name in ("return", "wall_time"):
@@ -150,7 +150,7 @@ def _series(steps: np.ndarray, values: np.ndarray) -> Series:
 
 
 def _logged(run: Result, tag: str) -> Series:
-    points = _logs.newest_first(_layout.event_files(run.path), tag)
+    points = event_logs.newest_first(layout.event_files(run.path), tag)
     steps, values = np.fromiter(itertools.chain.from_iterable(points), float).reshape(-1, 2).T
     return steps, values
 
@@ -167,9 +167,9 @@ def _read_metrics(run: Result, tags: Sequence[str], problems: list[str]) -> None
 def _read_evaluations(run: Result, held_out: bool, problems: list[str]) -> Series | None:
     """A run from before `evaluations.csv`, or one that began then, has its evaluations in TensorBoard's files only."""
     points = dict(zip(*_logged(run, "eval/test_levels_return" if held_out else "eval/mean_return"), strict=True))
-    if (run.path / _layout.EVALUATIONS).exists():
+    if (run.path / layout.EVALUATIONS).exists():
         try:
-            table = _logs.read(run.path / _layout.EVALUATIONS, _EVALUATION_KINDS)
+            table = csv_logs.read(run.path / layout.EVALUATIONS, _EVALUATION_KINDS)
             own = table[table["split"] == ("test" if held_out else "train")]
             points |= dict(zip(*_means(own["global_step"], own["return"], own["global_step"]), strict=True))
         except UsageError as error:
@@ -183,12 +183,12 @@ def _read_evaluations(run: Result, held_out: bool, problems: list[str]) -> Serie
 def _give_bounds(runs: list[Result], path: Path) -> None:
     """A game is named as in `--env-id`, with or without its module."""
     bounds: dict[str, tuple[float, float]] = {}
-    for game, low, high in _logs.read(path, {"game": object, "low": float, "high": float}).tolist():
+    for game, low, high in csv_logs.read(path, {"game": object, "low": float, "high": float}).tolist():
         require(
             -math.inf < low < high < math.inf, f"{path}: {game} needs a finite low below its high, not {low} and {high}"
         )
         require(
-            bounds.setdefault(_suites.identify(game.strip())[1], (low, high)) == (low, high), f"{path} has {game} twice"
+            bounds.setdefault(suites.identify(game.strip())[1], (low, high)) == (low, high), f"{path} has {game} twice"
         )
     for run in runs:
         if run.normalize(0) is None:
@@ -197,9 +197,9 @@ def _give_bounds(runs: list[Result], path: Path) -> None:
 
 def _require_logged(runs: list[Result], tags: Sequence[str]) -> None:
     for tag in tags:
-        if not any(next(_logs.newest_first(_layout.event_files(run.path), tag), None) for run in runs):
-            samples = {run.code: run for run in runs if _layout.event_files(run.path)}.values()
-            known = sorted(_logs.tags([path for run in samples for path in _layout.event_files(run.path)]))
+        if not any(next(event_logs.newest_first(layout.event_files(run.path), tag), None) for run in runs):
+            samples = {run.code: run for run in runs if layout.event_files(run.path)}.values()
+            known = sorted(event_logs.tags([path for run in samples for path in layout.event_files(run.path)]))
             close = difflib.get_close_matches(tag, known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"they logged {', '.join(known) or 'nothing'}"
             raise UsageError(f"--metric: no run of this report has logged {tag}; {hint}")

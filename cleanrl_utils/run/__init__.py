@@ -21,14 +21,14 @@ from torch import nn
 
 from cleanrl_utils import config, contract, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
-from cleanrl_utils.envs import _guard, _seeded
+from cleanrl_utils.envs import guard, seeded
 from cleanrl_utils.errors import Diverged, EnvironmentFailed, RunError, Stopped, UsageError, require
 from cleanrl_utils.run import _audit, _wrappers, tracking
 from cleanrl_utils.run._checkpoints import Checkpoints, Parts, statistics_in
 from cleanrl_utils.run.progress import _Metrics
-from cleanrl_utils.storage import _attributes, _layout
+from cleanrl_utils.storage import layout, plain_state
 from cleanrl_utils.storage.run_folder import RunFolder
-from cleanrl_utils.system import _console, files, machine, signals
+from cleanrl_utils.system import console, files, machine, signals
 
 
 class _AlreadyFinished(BaseException):
@@ -51,7 +51,7 @@ class Run:
         accelerator: Accelerator,
         counters: list[str] | tuple[str, ...] = (),
     ) -> None:
-        self._script = contract._script(script)
+        self._script = contract.checked_script(script)
         _audit.require_fit_flags(args)
         self.args = replace(args, save_model=args.save_model or args.upload_model)
         self.algorithm, self.accelerator = algorithm, accelerator
@@ -66,13 +66,13 @@ class Run:
         self._checkpoints: Any = None
         self._results: Any = None
         self._first_model: Any = None
-        self._has_ranks = not distributed._is_alone()
+        self._has_ranks = not distributed.is_alone()
         self._is_training = self._has_looped = False
         self._vector_steps = 0
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(_console.forgiving())
+            stack.enter_context(console.forgiving())
             stack.enter_context(signals.deferred())
             stack.enter_context(distributed.connected(self.accelerator.device))
             stack.callback(self._folder.release)
@@ -123,13 +123,13 @@ class Run:
             step = self._checkpoints.saved_step
             kept = "" if step is None else f" The checkpoint from step {step:,} is kept."
             error = RunError(f"training diverged by step {self.count.global_step:,}: {error}.{kept}")
-        if error and _console.is_out_of_memory(error):
-            others = ", or lower --workers" if machine._workers_on_this_gpu() > 1 else ""
+        if error and console.is_out_of_memory(error):
+            others = ", or lower --workers" if machine.workers_on_this_gpu() > 1 else ""
             error.add_note(self.accelerator.if_out_of_memory + others)
         if error is None or isinstance(error, Stopped | KeyboardInterrupt):
             self._folder._note_state("stopped")
         else:
-            self._folder._note_state(f"failed: {_console.first_line(error)}")
+            self._folder._note_state(f"failed: {console.first_line(error)}")
         try:
             with self._cleanup, self._games:
                 if error is None and self._is_training:
@@ -180,12 +180,12 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`; empty before the run has finished, and on the other ranks."""
-        return (_layout.read_summary(self.path) if self.is_main else None) or {}
+        return (layout.read_summary(self.path) if self.is_main else None) or {}
 
     def say(self, message: str) -> None:
         """Print a line, once for all ranks."""
         if self.is_main:
-            _console.say(message)
+            console.say(message)
 
     def make_envs(self) -> Any:
         """This rank's games, from the script's `make_envs`. Their first `reset` is seeded, anew on a resume."""
@@ -193,22 +193,22 @@ class Run:
             raise _AlreadyFinished
         seeds, video_name = self._env_seeds(), self.name if self.args.capture_video and self.is_main else None
         states = seeding.get_states(self.accelerator.device)
-        self._envs = _guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
+        self._envs = guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
         _audit.require_fit_games(self._envs, len(seeds))
         if not self._state and _wrappers.may_learn(self._envs):
             self._games.close()  # an environment may allow only one instance at a time
             _wrappers.require_fixed_observations(lambda: self._script.make_envs(self.args, [0]))
             seeding.set_states(states, self.accelerator.device)
-            self._envs = _guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
+            self._envs = guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
         stops_at_once = not self._has_ranks  # ranks have to agree on where they stop
-        return _guard.guarded(_seeded(self._envs, seeds), self.args.env_id, stops_at_once)
+        return guard.guarded(seeded(self._envs, seeds), self.args.env_id, stops_at_once)
 
     def make_network(self, envs: Any) -> Any:
         """The script's `make_network`, on the device. The first one is the model, and gets any `--load-model`."""
         network = self._script.make_network(self.args, envs).to(self.accelerator.device)
         if self._network is None:
             self._network, self._envs, self._shapes = network, self._envs or envs, _audit.shapes_of(network)
-            self._as_made = _attributes.read({"network": network})
+            self._as_made = plain_state.read({"network": network})
             if self._first_model:
                 self.accelerator.notes += self._first_model.load_weights(network, self._envs)
         return network
@@ -396,7 +396,7 @@ class Run:
         if self.logs.mirror and totals["training_return"] is not None:
             self.logs.mirror.log({"training_return": totals["training_return"]}, self.count.global_step)
         files.write_json(
-            self.path / _layout.SUMMARY, config.plain_flags(self.count) | totals | {"evaluation": evaluation}
+            self.path / layout.SUMMARY, config.plain_flags(self.count) | totals | {"evaluation": evaluation}
         )
         self.say(f"Finished {self.count.global_step:,} steps in {seconds.total():,.0f} s.")
         if self.args.upload_model:

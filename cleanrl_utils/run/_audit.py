@@ -14,15 +14,15 @@ from torch import Tensor, nn
 
 from cleanrl_utils import config, contract, seeding
 from cleanrl_utils.errors import RunError, Stopped, UsageError, require
-from cleanrl_utils.evals import _act, _finite_outputs, playing
-from cleanrl_utils.storage import _state
-from cleanrl_utils.system._console import first_line
+from cleanrl_utils.evals import act, finite_outputs, playing
+from cleanrl_utils.storage import serialization
+from cleanrl_utils.system.console import first_line
 
 
 def require_fit_flags(args: Any) -> None:
-    contract._require_flags(args, *contract.Flags.__annotations__)
+    contract.require_flags(args, *contract.Flags.__annotations__)
     require(args.resume is None, "--resume would be ignored; begin train with `args = config.with_saved_flags(args)`")
-    for name, value in config._typed_flags(type(args), config.plain_flags(args)).items():
+    for name, value in config.typed_flags(type(args), config.plain_flags(args)).items():
         given = getattr(args, name)
         require(
             type(given) is type(value) or isinstance(given, list | tuple | np.generic) or name in config.FREE_FLAGS,
@@ -100,7 +100,7 @@ class Trial:
                 if obs.dtype.kind == "f":
                     obs = obs.clip(-1, 1)  # its bounds may be the largest floats
                 with torch.compiler.set_stance("force_eager"):
-                    _act(
+                    act(
                         policy,
                         torch.from_numpy(obs).to(device),
                         np.arange(counts[0])[-count:],
@@ -113,7 +113,7 @@ class Trial:
         return outputs
 
     def require_finite(self) -> None:
-        with _finite_outputs():
+        with finite_outputs():
             self.outputs(2)
 
     def require_no_memory_in_the_network(self) -> None:
@@ -153,7 +153,7 @@ class Trial:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for _, leaf in _state.leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for _, leaf in serialization.leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _held(network: nn.Module) -> dict[str, Tensor]:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from cleanrl_utils import distributed, seeding
-from cleanrl_utils.envs import _layers
+from cleanrl_utils.envs import unwrap
 from cleanrl_utils.errors import Diverged, RunError, require
 from cleanrl_utils.ring import Ring
 from cleanrl_utils.run.progress import _Metrics
-from cleanrl_utils.storage import _attributes, _layout, _state, checkpoint
+from cleanrl_utils.storage import checkpoint, layout, plain_state, serialization
 from cleanrl_utils.storage.run_folder import RunFolder
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 IN_PLACE = (Tensor, np.ndarray, torch.Generator, np.random.Generator, deque, Ring)
 REWARDS_ONLY = (
@@ -32,14 +32,14 @@ RETRY_SECONDS = (0.25, 0.5, 1)  # within one save
 
 
 def is_restorable(part: Any) -> bool:
-    return hasattr(part, "load_state_dict") or isinstance(part, IN_PLACE) or _state.is_statistics(part)
+    return hasattr(part, "load_state_dict") or isinstance(part, IN_PLACE) or serialization.is_statistics(part)
 
 
 def statistics_in(values: Iterable[Any]) -> dict[str, Any]:
     """The running statistics of wrappers, such as NormalizeReward's, in any vector environments among `values`."""
     vectors = [value for value in values if isinstance(value, gym.vector.VectorEnv)]
-    held = (item for envs in vectors for layer in _layers(envs) for item in vars(layer).values())
-    unique = {id(item): item for item in held if _state.is_statistics(item)}
+    held = (item for envs in vectors for layer in unwrap(envs) for item in vars(layer).values())
+    unique = {id(item): item for item in held if serialization.is_statistics(item)}
     return {f"wrapper_{i}": item for i, item in enumerate(unique.values())}
 
 
@@ -47,7 +47,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
     """A function's own, and what those of them hold that are namespaces or short containers."""
     found = dict(frame.f_locals)
     for name, value in list(found.items()):
-        items = vars(value) if isinstance(value, SimpleNamespace) else _state.children(value) or {}
+        items = vars(value) if isinstance(value, SimpleNamespace) else serialization.children(value) or {}
         if len(items) <= 100:
             found |= {f"{name}.{key}": item for key, item in items.items()}
     return found
@@ -93,17 +93,19 @@ class Parts:
     def oversights(self, frame: FrameType, envs: Any) -> Iterator[str]:
         """Those of that function's variables that a resume or an evaluation would lack, in words."""
         parts = self.now()
-        held = [parts, _state.live(parts), *(getattr(part, "__dict__", {}) for part in parts.values())]
-        leaves = [leaf for _, leaf in _state.leaves(held)]
+        held = [parts, serialization.live(parts), *(getattr(part, "__dict__", {}) for part in parts.values())]
+        leaves = [leaf for _, leaf in serialization.leaves(held)]
         known = {id(value) for holder in held for value in holder.values()} | set(map(id, leaves))
-        saved = {leaf.data_ptr() for _, leaf in _state.leaves(held[1]) if isinstance(leaf, Tensor)}
+        saved = {leaf.data_ptr() for _, leaf in serialization.leaves(held[1]) if isinstance(leaf, Tensor)}
 
         def is_lost(value: Any) -> bool:
             if isinstance(value, nn.Module):
                 return any(x.data_ptr() not in saved for x in value.state_dict().values() if isinstance(x, Tensor))
             if isinstance(value, Tensor):
                 return value.requires_grad and value.is_leaf and value.data_ptr() not in saved
-            has_state = hasattr(type(value), "state_dict") or isinstance(value, Ring) or _state.is_statistics(value)
+            has_state = (
+                hasattr(type(value), "state_dict") or isinstance(value, Ring) or serialization.is_statistics(value)
+            )
             return has_state and id(value) not in known
 
         for name, value in variables(frame).items():
@@ -111,7 +113,7 @@ class Parts:
                 yield f"`{name}` has state that a resume would lose; pass it to run.start"
             if any(map(is_lost, statistics_in([value]).values())):
                 yield f"`{name}` has running statistics that a resume would lose; add its wrapper in make_envs"
-            if isinstance(value, gym.vector.VectorWrapper) and envs in (layers := _layers(value)):
+            if isinstance(value, gym.vector.VectorWrapper) and envs in (layers := unwrap(value)):
                 for layer in layers[: layers.index(envs)]:
                     if not isinstance(layer, REWARDS_ONLY):
                         yield f"evaluation would play without {type(layer).__name__}; add it in make_envs"
@@ -136,7 +138,7 @@ class Checkpoints:
         """`as_made` are the attributes that `make_network` gave the network."""
         self._as_made = as_made
         self.folder, self.parts, self.count, self.device = folder, parts, count, device
-        self.store = checkpoint.Checkpoint(folder.path / _layout.CHECKPOINT)
+        self.store = checkpoint.Checkpoint(folder.path / layout.CHECKPOINT)
         self.saved_step: int | None = None
         # What evaluations change. It is replaced and never changed in place, so an earlier copy stays as it was.
         self.results: dict[str, Any] = {"evaluated_step": 0, "history": {"evaluations": [], "best": None}}
@@ -147,18 +149,18 @@ class Checkpoints:
         self._saved_at = time.perf_counter()
         self._minutes = folder.args.checkpoint_minutes if distributed.rank() == 0 else 0
 
-        fresh, self._first_attributes = _state.live(parts.now()), _attributes.read(parts.now())
-        _state.encode({"parts": fresh})  # refuses what could not be saved
+        fresh, self._first_attributes = serialization.live(parts.now()), plain_state.read(parts.now())
+        serialization.encode({"parts": fresh})  # refuses what could not be saved
         # A ring goes on changing, and is too large to copy.
-        self._can_copy = not any(isinstance(leaf, Ring) for _, leaf in _state.leaves(fresh))
-        self._may_diverge = [name for name, state in fresh.items() if not _state.has_nan(state)]
+        self._can_copy = not any(isinstance(leaf, Ring) for _, leaf in serialization.leaves(fresh))
+        self._may_diverge = [name for name, state in fresh.items() if not serialization.has_nan(state)]
 
     def restore(self, state: dict[str, Any] | None) -> None:
         step, ranks = self.count.global_step, distributed.size()
         if state:
             self.store.load(state, self.parts.now())
             self.saved_step, self.results = step, {key: state.get(key, value) for key, value in self.results.items()}
-            _attributes.restore(self.parts.now(), state.get("numbers", {}))
+            plain_state.restore(self.parts.now(), state.get("numbers", {}))
         if state and len(state["random"]) == ranks:
             seeding.set_states(state["random"][distributed.rank()], self.device)
         elif state or ranks > 1:  # the ranks began with the same weights, and must now draw apart
@@ -196,7 +198,7 @@ class Checkpoints:
             self._require_one_agent()
         return {
             "parts": checkpoint.export(self.parts.now()),
-            "numbers": _attributes.changed(self.parts.now(), self._first_attributes),
+            "numbers": plain_state.changed(self.parts.now(), self._first_attributes),
             "attributes": self.model_attributes(),
             "counters": dict(vars(self.count)),
             "random": randoms,
@@ -207,7 +209,7 @@ class Checkpoints:
         }
 
     def model_attributes(self) -> dict[str, Any]:
-        return _attributes.changed({"network": self.parts.network}, self._as_made)
+        return plain_state.changed({"network": self.parts.network}, self._as_made)
 
     def _require_one_agent(self) -> None:
         for name, part in self.parts.now().items() if distributed.size() > 1 else ():
@@ -238,7 +240,7 @@ class Checkpoints:
     def _write(self, state: dict[str, Any]) -> None:
         if self.metrics.logs:
             self.metrics.logs._secure()
-        self.store.folder = self.folder.path / _layout.CHECKPOINT  # which may have moved
+        self.store.folder = self.folder.path / layout.CHECKPOINT  # which may have moved
         self.store.save(state)
         self.saved_step = state["counters"]["global_step"]
         self.folder._note(checkpoint=True)
@@ -259,5 +261,5 @@ class Checkpoints:
                 learned = [saved.get(key) for key, _ in part.named_parameters()]
             else:
                 learned = saved if isinstance(part, torch.optim.Optimizer | nn.Parameter) else []
-            if _state.has_nan(saved) or not checkpoint.is_finite(learned):
+            if serialization.has_nan(saved) or not checkpoint.is_finite(learned):
                 raise Diverged(f"{name} is no longer finite")

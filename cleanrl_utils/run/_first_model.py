@@ -11,10 +11,10 @@ import gymnasium as gym
 from torch import nn
 
 from cleanrl_utils import config, distributed, seeding
-from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.envs import atari, suites
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.run._audit import Trial, shapes_of
-from cleanrl_utils.storage import _attributes, _layout, _sources, _state, checkpoint, models
+from cleanrl_utils.storage import checkpoint, layout, models, plain_state, script_code, serialization
 from cleanrl_utils.storage.run_folder import RunFolder
 
 
@@ -25,7 +25,7 @@ class FirstModel:
         self._is_transfer = getattr(self._args, "transfer", False)
         self._model = model = distributed.on_main(lambda: models.read(self._args.load_model))
         trained_on = str(model.flags.get("env_id", "" if self._is_transfer else self._args.env_id))
-        self._is_same_env = _suites.identify(trained_on) == _suites.identify(self._args.env_id)
+        self._is_same_env = suites.identify(trained_on) == suites.identify(self._args.env_id)
         if not self._is_transfer:
             with self._suggesting_transfer():
                 models.require_made_for(model, folder.algorithm, self._args.env_id)
@@ -51,22 +51,20 @@ class FirstModel:
     def load_weights(self, network: nn.Module, envs: Any) -> list[str]:
         """Returns what it did, in words."""
         model = self._model
-        notes = [f"Starting from {models._which(model)} in {self._args.load_model}."]
+        notes = [f"Starting from {models.describe(model)} in {self._args.load_model}."]
         if self._is_transfer:
             has_same_actions = _actions_of(model.flags, model.algorithm) == _actions_of(vars(self._args))
-            notes.append(
-                models._transfer_into(network, model, set() if has_same_actions else self._head(network, envs))
-            )
+            notes.append(models.transfer_into(network, model, set() if has_same_actions else self._head(network, envs)))
             if others := self._flags_that_matter(model._replace(weights=network.state_dict()), envs):
                 notes.append(f"Its weights were trained with {others}.")
         else:
             with self._suggesting_transfer():
                 models.load_into(network, model)
-                _attributes.restore({"network": network}, model.label.get("attributes", {}))
+                plain_state.restore({"network": network}, model.label.get("attributes", {}))
                 others = self._flags_that_matter(model, envs)
                 require(not others, f"{model.path} is from another network, made with {others}")
-            players = {model.label.get("player"), _sources.player(self._folder._sources[self._folder.script.name])}
-            if len(players - {None}) > 1 and not all(map(models._is_stock, players)):
+            players = {model.label.get("player"), script_code.player(self._folder._sources[self._folder.script.name])}
+            if len(players - {None}) > 1 and not all(map(models.is_stock, players)):
                 notes.append("It was trained with other code for its network, policy or games than this script's.")
         return notes
 
@@ -74,8 +72,8 @@ class FirstModel:
         """The value function has learned rewards at that scale."""
         if self._is_same_env:
             saved = distributed.on_main(self._reward_statistics)
-            for name in saved.keys() & _attributes.reward_statistics(_state.live(parts)).keys():
-                if _state.is_statistics(parts[name]):
+            for name in saved.keys() & plain_state.reward_statistics(serialization.live(parts)).keys():
+                if serialization.is_statistics(parts[name]):
                     vars(parts[name]).update(saved[name])
                 else:
                     parts[name].load_state_dict(saved[name])
@@ -85,9 +83,9 @@ class FirstModel:
         label = self._model.label
         if "reward_statistics" in label:
             return label["reward_statistics"]
-        state = checkpoint.read_state(self._model.path.parent / _layout.CHECKPOINT)
+        state = checkpoint.read_state(self._model.path.parent / layout.CHECKPOINT)
         is_twin = state and state["counters"]["global_step"] == label.get("step")
-        return _attributes.reward_statistics_in(state) if state and is_twin else {}
+        return plain_state.reward_statistics_in(state) if state and is_twin else {}
 
     def _head(self, network: nn.Module, envs: Any) -> set[str]:
         """The tensors whose shape follows the number of actions."""
@@ -103,11 +101,11 @@ class FirstModel:
 
         def outputs(**flags: Any) -> Any:
             with seeding.seeded(0), contextlib.suppress(UsageError):
-                network = script.make_network(dataclasses.replace(args, **config._typed_flags(type(args), flags)), envs)
+                network = script.make_network(dataclasses.replace(args, **config.typed_flags(type(args), flags)), envs)
                 models.load_into(network, model)
                 return Trial(script, args, network, envs).outputs(2)
 
-        ours, own_outputs = config._learning_flags_of(args), outputs()
+        ours, own_outputs = config.learning_flags_of(args), outputs()
         differing = {
             name: value for name, value in model.flags.items() if ours.get(name, value) != value and name != "seed"
         }
@@ -129,10 +127,10 @@ class _WithOneMoreAction:
 def _actions_of(flags: dict[str, Any], algorithm: str | None = None) -> object:
     """Equal for two sets of flags under which the actions are known to mean the same."""
     if "env_id" not in flags:  # a model of CleanRL's
-        return _suites.PROCGEN if algorithm == "ppo" else None
-    suite, game = _suites.identify(flags["env_id"])
-    if suite is _suites.ATARI:
+        return suites.PROCGEN if algorithm == "ppo" else None
+    suite, game = suites.identify(flags["env_id"])
+    if suite is suites.ATARI:
         with atari.make_game(game, flags.get("full_action_space", False)) as env:
             meanings = env.get_wrapper_attr("get_action_meanings")()
         return meanings
-    return suite if suite is _suites.PROCGEN else re.sub(r"-v\d+$", "", game)
+    return suite if suite is suites.PROCGEN else re.sub(r"-v\d+$", "", game)

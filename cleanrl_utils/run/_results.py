@@ -13,14 +13,14 @@ import torch
 
 from cleanrl_utils import config
 from cleanrl_utils.errors import Diverged, UsageError
-from cleanrl_utils.evals import Evaluation, _loop
+from cleanrl_utils.evals import Evaluation, loop
 from cleanrl_utils.run._audit import explaining
 from cleanrl_utils.run._checkpoints import Checkpoints
 from cleanrl_utils.run.tracking import Logs
-from cleanrl_utils.storage import _attributes, _layout, _sources, _state, models
+from cleanrl_utils.storage import layout, models, plain_state, script_code, serialization
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import files
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 _COLUMNS = "global_step,split,return,length"
 
@@ -36,18 +36,18 @@ class Results:
         self._snapshot_step = self.count.global_step
         self._unwritten: dict[str, bytes | None] = {}
         self._terms = {
-            name: value for name, value in config.plain_flags(self.args).items() if name in models._EVALUATION_FLAGS
+            name: value for name, value in config.plain_flags(self.args).items() if name in models.EVALUATION_FLAGS
         }
         if getattr(self.args, "save_every", 0) or self.args.eval_every:
-            files.require_writable(self.folder.path / _layout.SNAPSHOTS, "--run-dir")
+            files.require_writable(self.folder.path / layout.SNAPSHOTS, "--run-dir")
         if self.args.save_model or self.args.eval_every:  # try now what would fail after hours
             with explaining(script):
-                _loop.try_out(script, self.args, checkpoints.parts.network)
+                loop.try_out(script, self.args, checkpoints.parts.network)
         self._model()
 
     def _model(self, snapshot: str = "") -> bytes:
         """A snapshot's label names its run and itself, which tells it from a user's file."""
-        label: dict[str, Any] = {"algorithm": self.folder.algorithm, "flags": config._learning_flags_of(self.args)}
+        label: dict[str, Any] = {"algorithm": self.folder.algorithm, "flags": config.learning_flags_of(self.args)}
         if snapshot:
             label |= {
                 "run": self.folder._config["wandb_id"],
@@ -57,12 +57,12 @@ class Results:
         parts, network = self.checkpoints.parts.now(), self.checkpoints.parts.network
         label["attributes"] = self.checkpoints.model_attributes()
         label["lineage"] = self.folder.lineage()
-        label["reward_statistics"] = _attributes.reward_statistics(_state.live(parts))
-        return models._serialized(network, **label, step=self.count.global_step, player=_player(self.folder))
+        label["reward_statistics"] = plain_state.reward_statistics(serialization.live(parts))
+        return models.serialized(network, **label, step=self.count.global_step, player=_player(self.folder))
 
     def _is_ours(self, path: Path) -> bool:
         """Whether the run wrote this snapshot, or this `evaluations.csv`, and no one has changed it."""
-        if path.name == _layout.EVALUATIONS:
+        if path.name == layout.EVALUATIONS:
             rows = rb"(?:,level)?\n(?:\d+,(?:train|test),[-+.\w]+,\d+(?:,\d*)?\n)*+"
             return bool(re.fullmatch(_COLUMNS.encode() + rows, path.read_bytes()))
         with contextlib.suppress(UsageError):
@@ -87,14 +87,14 @@ class Results:
     def _copies(self) -> dict[str, bytes | None]:
         history = self.checkpoints.results["history"]
         return {
-            _layout.EVALUATIONS: _table(history["evaluations"]) if history["evaluations"] else None,
-            _layout.BEST: history["best"] and history["best"]["model"].numpy().tobytes(),
+            layout.EVALUATIONS: _table(history["evaluations"]) if history["evaluations"] else None,
+            layout.BEST: history["best"] and history["best"]["model"].numpy().tobytes(),
         }
 
     def rewind(self) -> None:
         """Take the files back to the checkpoint. Later ones came from weights that the run no longer has."""
-        later = [step for step in _layout.snapshot_steps(self.folder.path) if step > self.count.global_step]
-        self.folder._store(self._copies() | dict.fromkeys(map(_layout.snapshot_name, later)), self._is_ours)
+        later = [step for step in layout.snapshot_steps(self.folder.path) if step > self.count.global_step]
+        self.folder._store(self._copies() | dict.fromkeys(map(layout.snapshot_name, later)), self._is_ours)
 
     def snapshot_if_due(self) -> None:
         """Before the checkpoint of the same step, so that a resume never lacks one."""
@@ -102,12 +102,12 @@ class Results:
         if every and step // every > self._snapshot_step // every:
             self.checkpoints.require_sound_network()
             self._snapshot_step = step
-            self._try_writing({_layout.snapshot_name(step): self._model(str(step))})
+            self._try_writing({layout.snapshot_name(step): self._model(str(step))})
 
     def evaluate(self, video_name: str | None) -> Evaluation:
         step, before = self.count.global_step, self.checkpoints.results
         self.checkpoints.require_sound_network()
-        evaluation = _loop.evaluate(self.script, self.args, self.checkpoints.parts.network, video_name)
+        evaluation = loop.evaluate(self.script, self.args, self.checkpoints.parts.network, video_name)
         if not math.isfinite(evaluation.mean):
             raise Diverged(f"the evaluation's mean return is {evaluation.mean}")
         say(f"Evaluation at step {step:,}: {evaluation}")
@@ -134,7 +134,7 @@ class Results:
         """Held-out levels have no say in it, or they would no longer be held out."""
         step, to_beat = self.count.global_step, best["score"] if best else -math.inf
         if best and best["terms"] != self._terms:  # the scores do not compare
-            to_beat, name = -math.inf, f"{_layout.EARLIER}/best-until-step-{step}{_layout.SUFFIX}"
+            to_beat, name = -math.inf, f"{layout.EARLIER}/best-until-step-{step}{layout.SUFFIX}"
             say(f"The evaluation's flags have changed, so the best model is chosen anew. The former one is {name}.")
             self._try_writing({name: best["model"].numpy().tobytes()})
         if (best or self.args.eval_every) and score >= to_beat:
@@ -147,7 +147,7 @@ class Results:
         folder, evaluation, replay = self.folder, None, None
         folder.require_ours()
         if self.args.save_model or folder._models():  # an extended run must not keep an outdated model
-            name = _layout.model_name(self.args.exp_name)
+            name = layout.model_name(self.args.exp_name)
             folder._publish({name: self._model()})
             folder._publish(dict.fromkeys(set(folder._models()) - {name}))
             say(f"Model: {folder.path / name}")
@@ -158,9 +158,9 @@ class Results:
             self.checkpoints.save(state | self.checkpoints.results | {"log_sizes": self.logs.sizes()}, again=True)
             for episode, score in enumerate(evaluation.returns):
                 self.logs.scalars({"eval/episodic_return": score}, episode)
-            replay = _layout.newest_video(_layout.VIDEOS / video_name) if video_name else None
+            replay = layout.newest_video(layout.VIDEOS / video_name) if video_name else None
         folder._store(self._copies(), self._is_ours)
-        folder._publish({_layout.REPLAY: replay.read_bytes() if replay else None})
+        folder._publish({layout.REPLAY: replay.read_bytes() if replay else None})
         self.catch_up()
         if best := self.checkpoints.results["history"]["best"]:
             say(f"Best model: from step {best['step']:,}, with a mean return of {best['score']:.2f}")
@@ -179,4 +179,4 @@ def _table(evaluations: list[dict[str, Any]]) -> bytes:
 
 
 def _player(folder: RunFolder) -> str | None:
-    return _sources.player(folder._sources.get(folder.script.name, b""))
+    return script_code.player(folder._sources.get(folder.script.name, b""))

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.storage import _layout, _sources
-from cleanrl_utils.system._console import first_line, say
+from cleanrl_utils.storage import layout, script_code
+from cleanrl_utils.system.console import first_line, say
 
 
 class WandbMirror:
@@ -33,10 +33,10 @@ class WandbMirror:
         self.run.define_metric("*", step_metric="global_step")
         self.run.define_metric("eval/episodic_return", step_metric="eval/episode")
         with tempfile.TemporaryDirectory() as folder:  # wandb walks the whole folder that it is given
-            _sources.write(_sources.collect(script, args.env_id, Path()), Path(folder))
+            script_code.write(script_code.collect(script, args.env_id, Path()), Path(folder))
             self.run.log_code(folder, name=f"source-{config['wandb_id']}")
         name = config["run_name"]
-        self.video_folders = {"videos": _layout.VIDEOS / name, "eval/videos": _layout.VIDEOS / f"{name}-eval"}
+        self.video_folders = {"videos": layout.VIDEOS / name, "eval/videos": layout.VIDEOS / f"{name}-eval"}
         self.sent = {path for folder in self.video_folders.values() for path in folder.glob("*.mp4")}
         self._has_failed = False
 

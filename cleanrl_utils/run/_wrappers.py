@@ -11,9 +11,9 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils import seeding
-from cleanrl_utils.envs import _layers
+from cleanrl_utils.envs import unwrap
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.storage import _state
+from cleanrl_utils.storage import serialization
 from cleanrl_utils.system import signals
 
 _STEPS, _PASSES = 64, 7
@@ -23,13 +23,13 @@ _INHERITED = {*vars(gym.Wrapper(gym.Env())), *vars(gym.vector.VectorWrapper(gym.
 
 
 def may_learn(envs: Any) -> bool:
-    return isinstance(envs.unwrapped, gym.vector.AsyncVectorEnv) or any(map(_is_suspect, _layers(envs)))
+    return isinstance(envs.unwrapped, gym.vector.AsyncVectorEnv) or any(map(_is_suspect, unwrap(envs)))
 
 
 def _is_suspect(layer: Any) -> bool:
     """It has a `RunningMeanStd`, or is a wrapper with code of the user's and a place to keep a number."""
     own = [value for name, value in vars(layer).items() if name not in _INHERITED]
-    if any(map(_state.is_statistics, own)) or type(layer) is gym.wrappers.TransformObservation:
+    if any(map(serialization.is_statistics, own)) or type(layer) is gym.wrappers.TransformObservation:
         return True
     is_user_s = not type(layer).__module__.startswith(_LIBRARIES) and layer is not layer.unwrapped
     return is_user_s and (
@@ -47,7 +47,7 @@ def require_fixed_observations(make: Callable[[], Any]) -> None:
 
 
 def _try_layers(envs: Any) -> None:
-    for layer in filter(_is_suspect, reversed(_layers(envs))):
+    for layer in filter(_is_suspect, reversed(unwrap(envs))):
         is_learning = _has_vector_statistics(layer) and layer is layer.unwrapped
         with suppress(Exception):  # a wrapper that cannot work on a recording is left to the real run
             is_learning = is_learning or (layer is not layer.unwrapped and _learns(layer))
@@ -60,7 +60,7 @@ def _try_layers(envs: Any) -> None:
 
 
 def _has_vector_statistics(layer: Any) -> bool:
-    return any(_state.is_statistics(value) and np.ndim(value.mean) for value in vars(layer).values())
+    return any(serialization.is_statistics(value) and np.ndim(value.mean) for value in vars(layer).values())
 
 
 def _learns(wrapper: Any) -> bool:
@@ -97,4 +97,4 @@ def _recording(env: Any) -> tuple[Any, list[Any]]:
 
 
 def _numbers(obs: Any) -> np.ndarray:
-    return np.concatenate([np.ravel(leaf).astype(np.float32) for _, leaf in _state.leaves(obs)])
+    return np.concatenate([np.ravel(leaf).astype(np.float32) for _, leaf in serialization.leaves(obs)])

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from cleanrl_utils import distributed
-from cleanrl_utils.envs import _reports
+from cleanrl_utils.envs import episode_reports
 from cleanrl_utils.run.tracking import Logs
 
 LINE_SECONDS = 30
@@ -97,7 +97,9 @@ class _Metrics:
 
     def note_episodes(self, infos: dict[str, Any], step: int) -> None:
         if "episode" in infos or "final_info" in infos:
-            self._waiting += [(step, score, length, self.now - self._origin) for _, score, length in _reports(infos)]
+            self._waiting += [
+                (step, score, length, self.now - self._origin) for _, score, length in episode_reports(infos)
+            ]
 
     def write_episodes(self) -> None:
         """Under torchrun this is an exchange, which every rank must make."""

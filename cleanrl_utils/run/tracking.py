@@ -13,9 +13,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 from cleanrl_utils.errors import RunError
-from cleanrl_utils.storage import _layout, _logs
+from cleanrl_utils.storage import csv_logs, layout
 from cleanrl_utils.system import markdown
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 _MOST_WAITING = 64 << 20  # bytes
 
@@ -30,13 +30,13 @@ class Logs:
         self.folder, self.mirror = folder, mirror
         self._before_writing: Callable[[], None] = lambda: None
         events = events or f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}.{step}"
-        self._names = [*sizes, events, _layout.EPISODES]
+        self._names = [*sizes, events, layout.EPISODES]
         for name, size in self._sizes().items():
             os.truncate(folder / name, min(sizes.get(name, size), size))
-        self._events, self._episodes = _Appender(self, events), _Appender(self, _layout.EPISODES)
+        self._events, self._episodes = _Appender(self, events), _Appender(self, layout.EPISODES)
         self.writer = _EventWriter(self._events, step + 1 if step else 0)
         if not self._episodes.path.stat().st_size:
-            self._episodes.write(_logs.HEADER.encode())
+            self._episodes.write(csv_logs.HEADER.encode())
 
     def hyperparameters(self, flags: dict[str, Any], step: int) -> None:
         self.writer.add_text("hyperparameters", markdown.table(["param", "value"], flags.items()), step)
@@ -51,7 +51,7 @@ class Logs:
             self.mirror.log(scalars, step)
 
     def episode(self, step: int, score: float, length: int, wall_time: float, at: float | None = None) -> None:
-        self._episodes.write(_logs.line((step, score, length, wall_time)).encode())
+        self._episodes.write(csv_logs.line((step, score, length, wall_time)).encode())
         self.scalars({"charts/episodic_return": score, "charts/episodic_length": length}, step, at)
 
     def flush(self) -> None:

@@ -8,7 +8,7 @@ easy-mode minimum of 3 for jumper and leaper.
 import csv
 from pathlib import Path
 
-from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs import suites
 from cleanrl_utils.envs.ids import AtariGame
 
 
@@ -21,9 +21,9 @@ ATARI: dict[str, tuple[float, float]] = {}  # random, human
 PROCGEN: dict[str, dict[str, tuple[float, float]]] = {}  # by mode: minimum, maximum
 SUITES: dict[str, list[str]] = {}
 
-for game, low, high, suites in _rows("atari_human_random.csv"):
+for game, low, high, members in _rows("atari_human_random.csv"):
     ATARI[game] = float(low), float(high)
-    for suite in suites.split():
+    for suite in members.split():
         SUITES.setdefault(suite, []).append(f"{AtariGame(game, 0).name}NoFrameskip-v4")
         SUITES.setdefault(f"{suite}-sticky", []).append(f"ALE/{AtariGame(game, 0).name}-v5")
 for game, mode, low, high in _rows("procgen_score_ranges.csv"):
@@ -33,6 +33,6 @@ SUITES["procgen-16"] = list(PROCGEN)
 
 def normalized(score: float, env_id: str, distribution_mode: str = "easy") -> float | None:
     """0 for random play or the range's minimum, 1 for a human or its maximum. None where nothing is published."""
-    suite, game = _suites.identify(env_id)
-    bounds = ATARI.get(game) if suite is _suites.ATARI else PROCGEN.get(game, {}).get(distribution_mode)
+    suite, game = suites.identify(env_id)
+    bounds = ATARI.get(game) if suite is suites.ATARI else PROCGEN.get(game, {}).get(distribution_mode)
     return None if bounds is None else (score - bounds[0]) / (bounds[1] - bounds[0])

@@ -20,8 +20,8 @@ import zstandard
 
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.ring import FrameRing, Ring
-from cleanrl_utils.storage import _state
-from cleanrl_utils.storage._layout import STATE, require_readable
+from cleanrl_utils.storage import serialization
+from cleanrl_utils.storage.layout import STATE, require_readable
 from cleanrl_utils.system import files, machine
 
 FORMAT_VERSION = 2
@@ -42,7 +42,7 @@ def export(part: Any) -> Any:
             return leaf.clone_state()
         return copy.deepcopy(leaf) if isinstance(leaf, np.ndarray | np.random.Generator | set) else leaf
 
-    return _state.mapped(copied, _state.live(part))
+    return serialization.mapped(copied, serialization.live(part))
 
 
 def restore(part: Any, state: Any) -> None:
@@ -59,7 +59,7 @@ def restore(part: Any, state: Any) -> None:
     elif isinstance(part, deque) and not hasattr(part, "load_state_dict"):
         part.clear()
         part.extend(state)
-    elif _state.is_statistics(part):
+    elif serialization.is_statistics(part):
         vars(part).update(vars(state))
     elif not isinstance(part, Ring):
         part.load_state_dict(state)
@@ -78,7 +78,7 @@ def _restore_optimizer(optimizer: torch.optim.Optimizer, state: Any) -> None:
 
 
 def is_finite(state: Any) -> bool:
-    return all(leaf.isfinite().all() for _, leaf in _state.leaves(state) if isinstance(leaf, torch.Tensor))
+    return all(leaf.isfinite().all() for _, leaf in serialization.leaves(state) if isinstance(leaf, torch.Tensor))
 
 
 def read_state(folder: Path) -> dict[str, Any] | None:
@@ -87,7 +87,7 @@ def read_state(folder: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     try:
-        state = _state.load(path.read_bytes())
+        state = serialization.load(path.read_bytes())
         version = int(state["format_version"])
     except Exception as error:
         raise _damaged(path, error) from None
@@ -112,14 +112,17 @@ class Checkpoint:
 
     def save(self, state: dict[str, Any]) -> None:
         """Write `state`, whose "parts" come from `export`."""
-        encoded, rings = _state.encode(state) | {"format_version": FORMAT_VERSION, "rings": {}}, _rings(state["parts"])
+        encoded, rings = (
+            serialization.encode(state) | {"format_version": FORMAT_VERSION, "rings": {}},
+            _rings(state["parts"]),
+        )
         self.folder.mkdir(exist_ok=True)
         try:
             for name, ring in rings.items():
                 chunks = self._save_ring(name, ring)
                 encoded["rings"][name] = {"count": ring.count, "dtype": str(ring.dtype), "chunks": chunks}
-            content = _state.dump(encoded)
-            _state.load(content)  # fail now, not on the day of the resume
+            content = serialization.dump(encoded)
+            serialization.load(content)  # fail now, not on the day of the resume
             files.sync_folder(self.folder)
             with files.replacing(self.folder / STATE) as file:
                 file.write(content)
@@ -132,10 +135,10 @@ class Checkpoint:
 
     def load(self, state: dict[str, Any], parts: dict[str, Any]) -> None:
         """Put `state`, from `read_state`, into `parts`. Rings are filled where they are."""
-        fresh = _state.live(parts)
-        rings, leaves = _rings(fresh), dict(_state.leaves(fresh))
+        fresh = serialization.live(parts)
+        rings, leaves = _rings(fresh), dict(serialization.leaves(fresh))
 
-        def placed(place: _state.Place, saved: Any) -> Any:
+        def placed(place: serialization.Place, saved: Any) -> Any:
             own = leaves.get(place)
             if isinstance(saved, torch.Tensor) and isinstance(own, torch.Tensor | np.ndarray):
                 return saved.to(own.device) if isinstance(own, torch.Tensor) else saved.numpy()  # version 1's arrays
@@ -146,7 +149,7 @@ class Checkpoint:
                 raise ValueError(f"only one of them has {', '.join(sorted(strays))}")
             for name, ring in rings.items():
                 self._load_ring(name, ring, state["rings"][name])
-            saved = _state.mapped(placed, _state.decode(state["parts"]))
+            saved = serialization.mapped(placed, serialization.decode(state["parts"]))
             for name, part in parts.items():
                 restore(part, saved[name])
         except UsageError:
@@ -231,5 +234,5 @@ def _chunks(saved: dict[str, Any]) -> list[_Chunk]:
 
 def _rings(parts: dict[str, Any]) -> dict[str, Ring]:
     """The rings anywhere in the parts' states, by the name that their files carry."""
-    found = ((place, leaf) for place, leaf in _state.leaves(parts) if isinstance(leaf, Ring))
+    found = ((place, leaf) for place, leaf in serialization.leaves(parts) if isinstance(leaf, Ring))
     return {".".join(map(str, place)).replace("/", "%2F"): ring for place, ring in found}

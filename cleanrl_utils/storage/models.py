@@ -15,13 +15,13 @@ import torch
 from torch import nn
 
 from cleanrl_utils import SCRIPTS, seeding
-from cleanrl_utils.envs import _suites
+from cleanrl_utils.envs import suites
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.storage import _attributes, _earlier, _layout, _sources, _state, checkpoint
+from cleanrl_utils.storage import checkpoint, layout, migrations, plain_state, script_code, serialization
 from cleanrl_utils.system import files
 
 WITHHELD = "<withheld>"  # an uploaded flag that was not fit to publish
-_EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon")  # a resume may change them, so a snapshot carries its own
+EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon")  # a resume may change them, so a snapshot carries its own
 
 
 class Model(NamedTuple):
@@ -35,25 +35,25 @@ class Model(NamedTuple):
         """What the file says of itself. It is in the state dict's `_metadata`, which `load_state_dict` passes over."""
         return json.loads(getattr(self.weights, "_metadata", {}).get("", {}).get("onefile_rl", "{}"))
 
-    def _from_run(self, config: dict[str, Any]) -> "Model":
+    def from_run(self, config: dict[str, Any]) -> "Model":
         return self._replace(algorithm=config["algorithm"], flags=config["args"] | self.flags)
 
 
 def path_in(folder: Path, exp_name: str) -> Path:
-    return folder / _layout.model_name(exp_name)
+    return folder / layout.model_name(exp_name)
 
 
 def save(path: Path, network: nn.Module, algorithm: str, flags: dict[str, Any]) -> None:
-    files._write(path, _serialized(network, algorithm=algorithm, flags=flags))
+    files.write(path, serialized(network, algorithm=algorithm, flags=flags))
 
 
-def _serialized(network: nn.Module, **label: Any) -> bytes:
+def serialized(network: nn.Module, **label: Any) -> bytes:
     weights = _plain(network.state_dict())
     for name, tensor in weights.items():
         require(torch.is_tensor(tensor), f"a model holds tensors only, and {name} is not one; make it a buffer")
         weights[name] = tensor.cpu().contiguous()
     weights._metadata.setdefault("", {})["onefile_rl"] = json.dumps(label)
-    return _state.dump(weights)
+    return serialization.dump(weights)
 
 
 def _plain(state: Any) -> Any:
@@ -67,11 +67,11 @@ def read(path: str | Path) -> Model:
     """A model file, or a run folder's model."""
     path = Path(os.path.expanduser(path))
     if path.is_dir():
-        return _of_run(path)
+        return of_run(path)
     require(path.is_file(), f"there is no model file at {path}")
     content = b""
     try:
-        model = Model(path, _state.load(content := path.read_bytes()), None, {})
+        model = Model(path, serialization.load(content := path.read_bytes()), None, {})
         algorithm, flags = model.label.get("algorithm"), dict(model.label.get("flags", {}))
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
@@ -85,7 +85,7 @@ def read(path: str | Path) -> Model:
         f"{path} holds something other than a state dict of tensors",
     )
     weights = _plain(model.weights)
-    require(not _state.has_nan(weights), f"{path} holds weights that are not finite")
+    require(not serialization.has_nan(weights), f"{path} holds weights that are not finite")
     return (
         Model(path, weights, algorithm, flags)
         if isinstance(algorithm, str)
@@ -101,55 +101,55 @@ def _cleanrl_s(weights: dict[str, torch.Tensor]) -> tuple[str | None, dict[str, 
     return "dqn" if "network.9.weight" in weights else "pqn" if "network.13.weight" in weights else None, {}
 
 
-def _of_run(folder: Path, snapshot: str | None = None) -> Model:
+def of_run(folder: Path, snapshot: str | None = None) -> Model:
     """The `snapshot`; else the final model, or the checkpoint of a run that is unfinished or saved none."""
-    config = _layout.read_config(folder)
+    config = layout.read_config(folder)
     path = path_in(folder, config["args"]["exp_name"]) if snapshot is None else _snapshot(folder, snapshot)
     is_ours = "written" not in config or path.name in config["written"]["outputs"]
-    is_current = snapshot or (is_ours and path.exists() and (folder / _layout.SUMMARY).exists())
-    if not is_current and (state := checkpoint.read_state(folder / _layout.CHECKPOINT)):
+    is_current = snapshot or (is_ours and path.exists() and (folder / layout.SUMMARY).exists())
+    if not is_current and (state := checkpoint.read_state(folder / layout.CHECKPOINT)):
         name, label = next(iter(state["parts"])), {"step": state["counters"]["global_step"]}
-        label["attributes"] = state.get("attributes") or _attributes.of_part(state.get("numbers", {}), name)
+        label["attributes"] = state.get("attributes") or plain_state.of_part(state.get("numbers", {}), name)
         label["lineage"] = config.get("lineage")
-        label["reward_statistics"] = _attributes.reward_statistics_in(state)
-        weights = _plain(_state.decode(state["parts"][name]))
+        label["reward_statistics"] = plain_state.reward_statistics_in(state)
+        weights = _plain(serialization.decode(state["parts"][name]))
         weights._metadata = {"": {"onefile_rl": json.dumps(label)}}
-        return Model(folder / _layout.CHECKPOINT / _layout.STATE, weights, None, {})._from_run(config)
+        return Model(folder / layout.CHECKPOINT / layout.STATE, weights, None, {}).from_run(config)
     require(path.exists(), f"{folder} has no model and no checkpoint yet")
-    return read(path)._from_run(config)
+    return read(path).from_run(config)
 
 
 def _snapshot(folder: Path, wanted: str) -> Path:
     if wanted.lower() == "best":
-        path = folder / _layout.BEST
+        path = folder / layout.BEST
         require(path.is_file(), f"{folder} has no best model; a run keeps one when it trains with --eval-every")
         return path
     try:
         step = float(wanted.replace(",", ""))
     except ValueError:
         raise UsageError(f"--snapshot takes a step or best, not {wanted!r}") from None
-    steps = _layout.snapshot_steps(folder)
+    steps = layout.snapshot_steps(folder)
     require(steps, f"{folder} has no snapshots by step; a run keeps them when it trains with --save-every")
     nearest = str(sorted(sorted(steps, key=lambda other: abs(other - step))[:5]))[1:-1]
     require(step in steps, f"{folder} has no snapshot from step {wanted}; the nearest are {nearest}")
-    return folder / _layout.snapshot_name(int(step))
+    return folder / layout.snapshot_name(int(step))
 
 
-def _which(model: Model) -> str:
+def describe(model: Model) -> str:
     """Which of a run's models it is, in words."""
-    kind = {_layout.CHECKPOINT: "checkpoint", _layout.SNAPSHOTS: "snapshot"}.get(model.path.parent.name)
+    kind = {layout.CHECKPOINT: "checkpoint", layout.SNAPSHOTS: "snapshot"}.get(model.path.parent.name)
     return f"the {kind} from step {model.label['step']:,}" if kind and "step" in model.label else "the model"
 
 
-def _installed(algorithm: str) -> Path:
+def installed_script(algorithm: str) -> Path:
     """By path: importing it by name would prefer a downloaded namesake in the current folder."""
     return Path(__file__).parents[2] / f"{SCRIPTS[algorithm]}.py"
 
 
-def _is_stock(player: str | None) -> bool:
+def is_stock(player: str | None) -> bool:
     """Whether that digest is of an installed script's playing code, or of a released one's."""
-    installed = (_sources.player(_installed(algorithm).read_bytes()) for algorithm in SCRIPTS)
-    return player in _earlier.PLAYERS or player in installed
+    installed = (script_code.player(installed_script(algorithm).read_bytes()) for algorithm in SCRIPTS)
+    return player in migrations.PLAYERS or player in installed
 
 
 def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
@@ -160,7 +160,7 @@ def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
     )
     trained_on = str(model.flags.get("env_id", env_id))
     require(
-        _suites.identify(trained_on) == _suites.identify(env_id),
+        suites.identify(trained_on) == suites.identify(env_id),
         f"{model.path} was trained on another game, {trained_on}, not {env_id}; change --env-id",
     )
 
@@ -175,11 +175,11 @@ def require_our_frame_skip(model: Model, env_id: str) -> None:
         )
 
 
-def sources_of(model: Model, script: Path) -> _sources.Sources:
+def sources_of(model: Model, script: Path) -> script_code.Sources:
     """Of the versions that a run folder keeps of its script and modules, those that made the model; or none."""
     for step in (model.label.get("step"), None):  # it may have been saved anew after an edit
-        sources = _sources.collect(script, str(model.flags.get("env_id")), step=step)
-        if model.label.get("player") in (None, _sources.player(sources[script.name])):
+        sources = script_code.collect(script, str(model.flags.get("env_id")), step=step)
+        if model.label.get("player") in (None, script_code.player(sources[script.name])):
             return sources
     return {}
 
@@ -204,7 +204,7 @@ def load_into(network: nn.Module, model: Model) -> None:
 def for_playing(network: nn.Module, model: Model) -> nn.Module:
     """`network` as the model's was when it was saved: its weights, and the attributes that training changed."""
     load_into(network, model)
-    _attributes.restore({"network": network}, model.label.get("attributes", {}))
+    plain_state.restore({"network": network}, model.label.get("attributes", {}))
     return network.eval()
 
 
@@ -220,7 +220,7 @@ def build(network_class: Callable[..., nn.Module], envs: Any, model: Model) -> n
     return for_playing(network, model)
 
 
-def _transfer_into(network: nn.Module, model: Model, fresh: set[str]) -> str:
+def transfer_into(network: nn.Module, model: Model, fresh: set[str]) -> str:
     """Load the tensors that fit by name and shape, other than the `fresh` ones, and say which were not loaded."""
     own = _plain(network.state_dict())
     fitting = {

@@ -22,10 +22,10 @@ from typing import Any, TextIO
 
 from cleanrl_utils import __version__, config
 from cleanrl_utils.errors import RunError, UsageError, require
-from cleanrl_utils.storage import _layout, _logs, _sources, checkpoint, trust
-from cleanrl_utils.storage._layout import CHECKPOINT, CONFIG, EARLIER, EPISODES, EVALUATIONS, STATE, SUMMARY, VIDEOS
+from cleanrl_utils.storage import checkpoint, csv_logs, layout, script_code, trust
+from cleanrl_utils.storage.layout import CHECKPOINT, CONFIG, EARLIER, EPISODES, EVALUATIONS, STATE, SUMMARY, VIDEOS
 from cleanrl_utils.system import files
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 _LIBRARIES = ("torch", "numpy", "gymnasium", "envpool", "ale-py", "stable-baselines3")
 
@@ -46,8 +46,8 @@ class RunFolder:
         self.event_sizes: dict[str, int] = {}  # likewise
         self.new_events = ""
         self._written: dict[str, Any] = {"checkpoint": False, "events": [], "outputs": {}}
-        self._sources = _sources.collect(script, args.env_id, Path()) if script.is_file() else {}
-        self._code = list(_sources.collect(script).values()) if script.is_file() else []  # without the environment's
+        self._sources = script_code.collect(script, args.env_id, Path()) if script.is_file() else {}
+        self._code = list(script_code.collect(script).values()) if script.is_file() else []  # without the environment's
         self._made: list[Path] = []
         self._lock: TextIO | None = None
 
@@ -63,7 +63,7 @@ class RunFolder:
             self._take_lock()
             if (self.path / CONFIG).exists():
                 return self._read()
-            results = (_layout.EVENTS, EPISODES, EVALUATIONS, CHECKPOINT, SUMMARY, f"*{_layout.SUFFIX}")
+            results = (layout.EVENTS, EPISODES, EVALUATIONS, CHECKPOINT, SUMMARY, f"*{layout.SUFFIX}")
             require(
                 not any(any(self.path.glob(pattern)) for pattern in results),
                 f"--run-dir: {self.path} holds results but no {CONFIG}; choose another folder",
@@ -93,11 +93,11 @@ class RunFolder:
 
     def _take_lock(self) -> None:
         """The kernel releases it when the process ends, however that happens."""
-        path = self.path / _layout.LOCK
+        path = self.path / layout.LOCK
         is_new = not path.exists()
         self._lock = path.open("a")
         try:
-            files._lock(self._lock)
+            files.lock(self._lock)
         except (BlockingIOError, PermissionError):
             raise UsageError(f"--run-dir: another process is using {self.path}; stop it, or wait for it") from None
         except OSError:
@@ -114,7 +114,7 @@ class RunFolder:
                 self.path = folder
                 say(f"The run folder has moved to {folder}.")
         with contextlib.suppress(OSError):
-            lock, is_ours = self.path / _layout.LOCK, (self.path / CONFIG).exists()
+            lock, is_ours = self.path / layout.LOCK, (self.path / CONFIG).exists()
             if is_ours and not lock.exists() and self.run_id in (self.path / CONFIG).read_text():
                 self._lock.close()
                 self._take_lock()
@@ -123,14 +123,14 @@ class RunFolder:
                 raise RunError(f"{self.path} has been deleted or replaced, so this run stops and writes nothing there")
 
     def _read(self) -> None:
-        self.saved = _layout.read_config(self.path)
+        self.saved = layout.read_config(self.path)
         config.require_same_experiment(self.path, self.saved, self.args, self.algorithm)
-        _require_same_script(self.path, self.saved, self.script)
+        require_same_script(self.path, self.saved, self.script)
         self.name = files.safe_name(self.saved["run_name"], limit=240)
         self.run_id = self.saved.get("wandb_id") or self.run_id
         self.origin = self.saved.get("origin")
         self._written = self.saved.get("written") or self._written_by_version_1(self.saved["args"])
-        summary = _layout.read_summary(self.path)
+        summary = layout.read_summary(self.path)
         before, now = self.saved["args"]["total_timesteps"], self.args.total_timesteps
         has_model = any((self.path / name).exists() for name in self._models())
         if summary and now == before and (has_model or not self.args.save_model):
@@ -148,17 +148,17 @@ class RunFolder:
             say("This run ended before its first checkpoint, so it starts again from step 0.")
         else:
             self._read_progress(self.state, before, now)
-        for name in (CHECKPOINT, _layout.SNAPSHOTS, EPISODES, *self._written["events"]):
+        for name in (CHECKPOINT, layout.SNAPSHOTS, EPISODES, *self._written["events"]):
             path = self.path / name
             require(not path.exists() or os.access(path, os.W_OK), f"{path} is read-only; allow writing to it")
 
     def _written_by_version_1(self, flags: dict[str, Any]) -> dict[str, Any]:
         """Those runs kept no list, so their files are told by name."""
-        model = self.path / _layout.model_name(flags["exp_name"])
-        outputs = [model, self.path / _layout.REPLAY] if flags.get("capture_video") else [model]
+        model = self.path / layout.model_name(flags["exp_name"])
+        outputs = [model, self.path / layout.REPLAY] if flags.get("capture_video") else [model]
         return {
             "checkpoint": (self.path / CHECKPOINT).exists() or model.exists(),
-            "events": [path.name for path in _layout.event_files(self.path)],
+            "events": [path.name for path in layout.event_files(self.path)],
             "outputs": {path.name: _digest(path.read_bytes()) for path in outputs if path.is_file()},
         }
 
@@ -185,26 +185,26 @@ class RunFolder:
             f"{path} is missing; put back a copy, or go on without its episodes after: touch {shlex.quote(str(path))}",
         )
         size = state["log_sizes"].get(EPISODES, 0)
-        if "episodes" in state and (last := _logs.last_rows_if_intact(path, size, state["episodes"])) is not None:
+        if "episodes" in state and (last := csv_logs.last_rows_if_intact(path, size, state["episodes"])) is not None:
             self.episodes, self._episodes_size = last, size
             return
-        self.episodes = [row for row in _logs.read(path).tolist() if row[0] <= step]
+        self.episodes = [row for row in csv_logs.read(path).tolist() if row[0] <= step]
         logged = state.get("episodes", len(self.episodes))
-        if _logs.is_as_written(path):
+        if csv_logs.is_as_written(path):
             del self.episodes[logged:]
         if len(self.episodes) != logged:
             say(f"warning: {path} has {len(self.episodes):,} episodes, not {logged:,}, so reports leave this run out.")
 
     def lineage(self) -> str:
         """A digest of the code that trains the run and of its starting model, by which a later run knows its own."""
-        return _sources.digest(*self._code, f"origin = {self.origin!r}".encode())
+        return script_code.digest(*self._code, f"origin = {self.origin!r}".encode())
 
     def new_config(self, device: str, step: int) -> dict[str, Any]:
         identity = {"run_name": self.name, "wandb_id": self.run_id}
         new = _describe(self.args, self.algorithm, self.script, device)
-        earlier = [start for start in _layout.starts(self.saved) if start["step"] < step] if step else []
+        earlier = [start for start in layout.starts(self.saved) if start["step"] < step] if step else []
         start = {"step": step, "total": self.args.total_timesteps, "device": device, "versions": new["versions"]}
-        start["elsewhere"] = _sources.elsewhere(self._sources, self.args.env_id)
+        start["elsewhere"] = script_code.elsewhere(self._sources, self.args.env_id)
         return new | identity | {"starts": [*earlier, start], "origin": self.origin, "lineage": self.lineage()}
 
     def begin(self, new_config: dict[str, Any], step: int) -> None:
@@ -213,13 +213,13 @@ class RunFolder:
         A kill between any two of these changes leaves a run that continues.
         """
         self._made.clear()
-        if summary := _layout.read_summary(self.path):
+        if summary := layout.read_summary(self.path):
             self._keep_result(summary["global_step"])
             (self.path / SUMMARY).unlink()
         for name in set(self._written["events"]) - self.event_sizes.keys():
             with contextlib.suppress(FileNotFoundError):  # not deleted: a TensorBoard that is reading it would stall
                 os.truncate(self.path / Path(name).name, 0)
-        second = max(int(time.time()), _layout.last_start(self.path) + 1)  # TensorBoard reads them in order of name
+        second = max(int(time.time()), layout.last_start(self.path) + 1)  # TensorBoard reads them in order of name
         self.new_events = f"events.out.tfevents.{second:010}.{socket.gethostname()}.{os.getpid()}.0"
         self._config = new_config
         self._note(checkpoint=self.state is not None, events=[*self.event_sizes, self.new_events])
@@ -228,15 +228,15 @@ class RunFolder:
         if self._episodes_size:
             os.truncate(self.path / EPISODES, self._episodes_size)
         else:
-            table = "".join([_logs.HEADER, *map(_logs.line, self.episodes)])
-            self._store({EPISODES: table.encode()}, _logs.is_as_written)
-        for source in _sources.signed(self._sources):
+            table = "".join([csv_logs.HEADER, *map(csv_logs.line, self.episodes)])
+            self._store({EPISODES: table.encode()}, csv_logs.is_as_written)
+        for source in script_code.signed(self._sources):
             trust.remember(source)
         for name, source in self._sources.items():
             copy = self.path / name
             if copy.exists() and copy.read_bytes() != source:
                 self._keep(copy, copy.with_name(f"{copy.stem}.before-step-{step}.py"))
-        _sources.write(self._sources, self.path)
+        script_code.write(self._sources, self.path)
 
     def _note(self, **written: Any) -> None:
         self._written |= written
@@ -251,15 +251,15 @@ class RunFolder:
 
     def _keep(self, path: Path, wanted: Path) -> None:
         """Copy a file that is about to be replaced, and that the run could not write again."""
-        files._write(kept := _unused(wanted), path.read_bytes())
+        files.write(kept := _unused(wanted), path.read_bytes())
         say(f"{path} has changed; what it held is kept as {kept.relative_to(self.path)}.")
 
     def _keep_result(self, step: int) -> None:
         """The copy is a finished run of its own, for `enjoy`, a report or an upload."""
-        script = _layout.script_copy(self.path, self.saved)
-        names = [EPISODES, EVALUATIONS, _layout.BEST, *self._written["outputs"]]
+        script = layout.script_copy(self.path, self.saved)
+        names = [EPISODES, EVALUATIONS, layout.BEST, *self._written["outputs"]]
         if script.is_file():
-            names += _sources.every_version(script, self.args.env_id)
+            names += script_code.every_version(script, self.args.env_id)
         if not self._models():
             names.append(f"{CHECKPOINT}/{STATE}")
         kept = _unused(self.path / EARLIER / f"step-{step}")
@@ -276,7 +276,7 @@ class RunFolder:
         say(f"The result at step {step:,} is kept in {kept}.")
 
     def _models(self) -> list[str]:
-        return [name for name in self._written["outputs"] if name.endswith(_layout.SUFFIX)]
+        return [name for name in self._written["outputs"] if name.endswith(layout.SUFFIX)]
 
     def _store(self, contents: Mapping[str, bytes | None], is_ours: Callable[[Path], bool]) -> None:
         """Write these files, or for None remove them. A user's file of such a name is never lost."""
@@ -285,7 +285,7 @@ class RunFolder:
             if content is not None:
                 if path.is_file() and path.read_bytes() != content and not is_ours(path):
                     self._keep(path, self.path / EARLIER / name)
-                files._write(path, content)
+                files.write(path, content)
                 files.sync_folder(path.parent)
             elif path.is_file() and is_ours(path):
                 path.unlink()
@@ -307,11 +307,11 @@ class RunFolder:
             self._lock.close()
 
 
-def _require_same_script(folder: Path, saved: dict[str, Any], script: Path) -> None:
+def require_same_script(folder: Path, saved: dict[str, Any], script: Path) -> None:
     """It may have been edited, or renamed, but not both."""
-    copy = _layout.script_copy(folder, saved)
+    copy = layout.script_copy(folder, saved)
     require(
-        copy.name == script.name or not copy.is_file() or copy.read_bytes() in _sources.collect(script).values(),
+        copy.name == script.name or not copy.is_file() or copy.read_bytes() in script_code.collect(script).values(),
         f"{folder} was trained by {copy.name}, not {script.name}; choose another folder, or go on with its copy:\n"
         + shlex.join(["python", str(copy), "--resume", str(folder)]),
     )
@@ -327,12 +327,12 @@ def _describe(args: Any, algorithm: str, script: Path, device: str) -> dict[str,
         command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         commit = subprocess.run(command, cwd=script.parent, capture_output=True, text=True).stdout.strip()
     return {
-        "format_version": _layout.FORMAT_VERSION,
+        "format_version": layout.FORMAT_VERSION,
         "algorithm": algorithm,
         "script": script.name,
         "args": config.plain_flags(args),
         "defaults": defaults,  # a report takes a run from before a flag was added to have had that flag's default
-        "free_flags": config._free_flags(args),
+        "free_flags": config.free_flags(args),
         "device": device,
         "versions": versions,
         "git_commit": commit or None,

@@ -11,7 +11,7 @@ from cleanrl_utils.system import machine
 
 
 def _marker(source: bytes) -> Path:
-    return machine._state_folder() / "scripts" / hashlib.sha256(source).hexdigest()
+    return machine.state_folder() / "scripts" / hashlib.sha256(source).hexdigest()
 
 
 def remember(source: bytes) -> None:

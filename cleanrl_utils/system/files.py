@@ -42,7 +42,7 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _write(path: Path, content: bytes) -> None:
+def write(path: Path, content: bytes) -> None:
     """As `replacing`, making the folder first. A file that already has that content is left as it is."""
     if not path.exists() or path.read_bytes() != content:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, content: object) -> None:
-    _write(path, json.dumps(content, indent=2, default=str).encode() + b"\n")
+    write(path, json.dumps(content, indent=2, default=str).encode() + b"\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def require_writable(folder: Path, flag: str) -> None:
     require(os.access(nearest, os.W_OK | os.X_OK), f"{flag}: {nearest} is not writable; choose another folder")
 
 
-def _lock(file: IO[Any]) -> None:
+def lock(file: IO[Any]) -> None:
     """Held until this process and the children that inherit the file have all closed it, or died."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -82,7 +82,7 @@ def _lock(file: IO[Any]) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _is_locked(path: Path) -> bool:
+def is_locked(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
-_GPU_WORKERS = "ONEFILE_RL_GPU_WORKERS"  # a sweep sets it for its runs
+GPU_WORKERS = "ONEFILE_RL_GPU_WORKERS"  # a sweep sets it for its runs
 
 
 def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
@@ -54,16 +54,16 @@ def cores() -> int:
     return min([len(core_ids()), *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
 
 
-def _workers_on_this_gpu() -> int:
-    return int(os.environ.get(_GPU_WORKERS) or 1)
+def workers_on_this_gpu() -> int:
+    return int(os.environ.get(GPU_WORKERS) or 1)
 
 
-def _state_folder() -> Path:
+def state_folder() -> Path:
     """What the package remembers for this account."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "onefile-rl")
 
 
-def _keep_freed_memory(largest: int = 32 << 20, most: int = 256 << 20) -> None:
+def keep_freed_memory(largest: int = 32 << 20, most: int = 256 << 20) -> None:
     """Stop glibc from handing activations back after each update, only to fault them in again.
 
     It keeps blocks of up to `largest` bytes, and up to `most` bytes at the top of the heap.
@@ -76,7 +76,7 @@ def _keep_freed_memory(largest: int = 32 << 20, most: int = 256 << 20) -> None:
         libc.mallopt(m_arena_max, 1)  # or each thread would hold on to freed memory of its own
 
 
-def _rest_idle_threads() -> None:
+def rest_idle_threads() -> None:
     """After a piece of work, torch's threads spin for a while on cores that others could use."""
     if pause := _openmp_pause():
         pause(1)  # omp_pause_soft

@@ -12,7 +12,7 @@ def escape(value: object) -> str:
     )
 
 
-def _verbatim(text: str) -> str:
+def verbatim(text: str) -> str:
     """For a path or a command, which must be the same when copied from the file as from the rendered page."""
     text = " ".join(text.splitlines())
     ticks = "`" * max([1, *(len(ticks) + 1 for ticks in re.findall("`+", text))])

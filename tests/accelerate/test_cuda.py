@@ -14,8 +14,9 @@ from test_replay import check_against_naive
 import rainbow_atari
 from benchmarks import operators, pretend_gpu
 from cleanrl_utils import seeding
-from cleanrl_utils.accelerate import _cuda, _transfer
+from cleanrl_utils.accelerate import transfer
 from cleanrl_utils.accelerate.cuda_graphs import Graphed
+from cleanrl_utils.accelerate.gpu import set_arithmetic
 from cleanrl_utils.accelerate.recurrence import unfuse_if_edited
 from cleanrl_utils.ring import FrameRing
 from cleanrl_utils.run import Run
@@ -198,7 +199,7 @@ def test_frames_go_to_the_host_when_another_run_takes_the_memory_first(gpu, monk
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(torch, "zeros", refuse)
-    assert FrameRing(10, (2, 2), gpu).device == _transfer.HOST and "host memory" in capsys.readouterr().out
+    assert FrameRing(10, (2, 2), gpu).device == transfer.HOST and "host memory" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("workers", "fits"), [(3, True), (4, False)])
@@ -206,7 +207,7 @@ def test_a_sweep_s_worker_keeps_its_frames_to_its_share_of_the_gpu(workers, fits
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (8e9, 8e9))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
     monkeypatch.setenv("ONEFILE_RL_GPU_WORKERS", str(workers))
-    assert FrameRing(10, (2, 2), gpu).device == (gpu if fits else _transfer.HOST)
+    assert FrameRing(10, (2, 2), gpu).device == (gpu if fits else transfer.HOST)
 
 
 def test_the_recurrent_update_is_a_few_hundred_operators():
@@ -215,7 +216,7 @@ def test_the_recurrent_update_is_a_few_hundred_operators():
 
 @pytest.mark.parametrize("share_of_firsts", [0, 0.02, 0.5, 1])
 def test_the_fused_lstm_has_the_loop_s_results_and_gradients(share_of_firsts, gpu):
-    _cuda.set_arithmetic("fp32", deterministic=True)
+    set_arithmetic("fp32", deterministic=True)
     torch.manual_seed(0)
     cell, results = SCRIPTS["ppo_lstm"].LSTM(12, 16, layer_norm=False).to(gpu), []
     cell.bias.data.normal_()

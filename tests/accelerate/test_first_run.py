@@ -8,7 +8,7 @@ import torch
 from helpers import EVERY_SCRIPT, SCRIPTS, small_args, train
 
 from cleanrl_utils import agent, cli, enjoy
-from cleanrl_utils.accelerate import Accelerator, _cuda
+from cleanrl_utils.accelerate import Accelerator, gpu
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.run import Run
 
@@ -27,8 +27,8 @@ def machine(monkeypatch):
         if answer:
             Path("nvidia-smi").write_text(f"#!/bin/sh\n{answer}\n")
             Path("nvidia-smi").chmod(0o755)
-        monkeypatch.setattr(_cuda, "_QUERY", [str(Path("nvidia-smi").resolve()), *_cuda._QUERY[1:]])
-        monkeypatch.setattr(_cuda, "_BUS", Path("bus"))
+        monkeypatch.setattr(gpu, "_QUERY", [str(Path("nvidia-smi").resolve()), *gpu._QUERY[1:]])
+        monkeypatch.setattr(gpu, "_BUS", Path("bus"))
         monkeypatch.setattr(torch.version, "cuda", build)
         for name, value in {"is_available": is_listed, "device_count": 1, "set_device": None}.items():
             monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
@@ -81,7 +81,7 @@ def test_a_listed_gpu_for_which_torch_has_no_kernels_is_refused_before_anything_
     monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("CUDA error: no kernel image\nmore")))
     with pytest.raises(UsageError, match=r"Tesla V100 .* build for CUDA 12.6.* \(CUDA error: no kernel image\)$"):
         train("dqn", cuda=True)
-    assert not Path("run").exists() and "12.6" in _cuda.verdict()
+    assert not Path("run").exists() and "12.6" in gpu.verdict()
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_listed_gpu_for_which_torch_has_no_kernels_is_refused_before_anything_
 )
 def test_a_cuda_run_leaves_the_cores_to_the_games_and_has_one_note(flags, note, machine, monkeypatch):
     machine(is_listed=True)
-    monkeypatch.setattr(_cuda, "_failure", lambda device: "")
+    monkeypatch.setattr(gpu, "_failure", lambda device: "")
     (said,) = notes(precision="fp32", **flags)
     assert note in said and Accelerator(small_args("dqn", cuda=True, precision="fp32")).threads == 1
 

@@ -16,10 +16,10 @@ from helpers import ROOT, network, python, summary, train, vector, words
 import dqn_atari
 import ppo_procgen
 from cleanrl_utils import cli, enjoy, scores
-from cleanrl_utils.envs import _suites, atari
+from cleanrl_utils.envs import atari, suites
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.evals import _loop, dqn_eval, ppo_eval
-from cleanrl_utils.storage import _sources, models
+from cleanrl_utils.evals import dqn_eval, loop, ppo_eval
+from cleanrl_utils.storage import models, script_code
 
 
 def play(line):
@@ -56,7 +56,7 @@ def test_a_game_that_never_ends_is_cut_and_says_so(monkeypatch):
     monkeypatch.setattr(atari, "has_fire", lambda env: False)
     idle = network("dqn")
     idle.network[9].bias.data[0] = 1000  # never fires, so the ball never appears
-    evaluation = _loop.play(dqn_atari, dqn_atari.Args(eval_episodes=1, eval_epsilon=0, max_episode_frames=630), idle)
+    evaluation = loop.play(dqn_atari, dqn_atari.Args(eval_episodes=1, eval_epsilon=0, max_episode_frames=630), idle)
     assert (evaluation.lengths, evaluation.cut) == ([150], [True]) and "1 cut at the frame cap" in str(evaluation)
 
 
@@ -80,9 +80,9 @@ def with_games(make_envs):
 
 
 def test_short_episodes_are_not_favoured_and_endless_ones_are_cut(monkeypatch):
-    monkeypatch.setattr(_suites, "PROCGEN", _suites.PROCGEN._replace(max_steps=110))
+    monkeypatch.setattr(suites, "PROCGEN", suites.PROCGEN._replace(max_steps=110))
     envs = vector([lambda length=length: FixedLength(length) for length in (1, 100, 3, None)])
-    evaluation = _loop.play(with_games(lambda *args: envs), ppo_procgen.Args(eval_episodes=4), network("ppo"))
+    evaluation = loop.play(with_games(lambda *args: envs), ppo_procgen.Args(eval_episodes=4), network("ppo"))
     assert evaluation.returns == evaluation.lengths == [1, 100, 3, 110]
     assert evaluation.cut == [False, False, False, True]
 
@@ -95,7 +95,7 @@ def test_held_out_evaluation_plays_other_levels():
         return vector([lambda: FixedLength(len(seen))] * len(seeds))
 
     args = ppo_procgen.Args(num_levels=3, start_level=10, eval_episodes=20)
-    evaluation = _loop.evaluate(with_games(make_envs), args, network("ppo"))
+    evaluation = loop.evaluate(with_games(make_envs), args, network("ppo"))
     assert seen[0] == {10, 11, 12} and len(seen[1]) == 20 and min(seen[1]) > 12
     assert evaluation.as_dict()["generalization_gap"] == -1
 
@@ -139,7 +139,7 @@ def test_compiled_weights_load_and_jax_ones_are_named():
 
 
 def test_a_game_with_no_noop_trains_and_is_evaluated(monkeypatch):
-    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(max_steps=20))
+    monkeypatch.setattr(suites, "ATARI", suites.ATARI._replace(max_steps=20))
     run = train("dqn", env_id="ALE/Backgammon-v5", total_timesteps=88, save_model=True)
     assert summary(run)["evaluation"]["lengths"] == [20, 20]
 
@@ -190,8 +190,8 @@ def test_a_bare_model_whose_tensors_fit_is_not_played_by_another_network():
 @pytest.mark.parametrize("script", models.SCRIPTS.values())
 def test_only_an_edit_to_the_playing_code_changes_its_digest(script, old, new, is_stock):
     source = (ROOT / f"{script}.py").read_text()
-    digest = _sources.player(source.replace(old, new).encode())
-    assert old in source and digest and models._is_stock(digest) == is_stock
+    digest = script_code.player(source.replace(old, new).encode())
+    assert old in source and digest and models.is_stock(digest) == is_stock
 
 
 class Payload:

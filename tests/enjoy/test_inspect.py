@@ -10,7 +10,7 @@ from helpers import SCRIPTS, network, small_args, spaces, train, video_frames, w
 
 from cleanrl_utils import enjoy
 from cleanrl_utils.enjoy import _inspector
-from cleanrl_utils.envs import _suites, procgen
+from cleanrl_utils.envs import procgen, suites
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.storage import models
 
@@ -23,7 +23,7 @@ def drawn(monkeypatch):
 
 
 def test_atari_shows_each_action_s_value_and_the_raw_score(drawn, monkeypatch):
-    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(max_steps=45))
+    monkeypatch.setattr(suites, "ATARI", suites.ATARI._replace(max_steps=45))
     torch.manual_seed(0)
     q_network = network("pqn", actions=9)
     models.save(Path("model"), q_network, "pqn", {"env_id": "MsPacman", "noop_max": 400})
@@ -55,7 +55,7 @@ def test_rainbow_shows_expected_values_without_noise_and_its_frames(drawn):
 
 
 def test_a_recurrent_agent_shows_probabilities_and_plays_as_it_does_unwatched(drawn, monkeypatch):
-    monkeypatch.setattr(_suites, "PROCGEN", _suites.PROCGEN._replace(max_steps=12))
+    monkeypatch.setattr(suites, "PROCGEN", suites.PROCGEN._replace(max_steps=12))
     run = train("ppo_lstm", network="cnn", learning_rate=0.01)
     watched = enjoy.enjoy(enjoy.Args(run_dir=str(run), inspect=True, cuda=False))
     assert watched == enjoy.enjoy(enjoy.Args(run_dir=str(run), cuda=False))
@@ -83,7 +83,7 @@ def test_procgen_s_actions_have_the_right_names(name, axis, sign):
 
 
 def test_the_input_is_shown_as_the_convolutions_get_it(drawn, monkeypatch):
-    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(max_steps=1))
+    monkeypatch.setattr(suites, "ATARI", suites.ATARI._replace(max_steps=1))
     flags = {"frame_differences": True, "model_scale": 0.25}
     models.save(Path("model"), network("pqn", **flags), "pqn", {"env_id": "Breakout", **flags})
     enjoy.enjoy(enjoy.Args(model_path="model", inspect=True, eval_episodes=1, cuda=False))

@@ -8,10 +8,10 @@ from helpers import episodes, summary, train
 import dqn_atari
 import pqn_atari
 from cleanrl_utils import enjoy
-from cleanrl_utils.envs import _suites, atari, finished_episodes
+from cleanrl_utils.envs import atari, finished_episodes, suites
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.evals import _loop, dqn_eval
+from cleanrl_utils.evals import dqn_eval, loop
 from cleanrl_utils.huggingface import model_card
 
 
@@ -184,12 +184,12 @@ def test_a_game_may_be_longer_than_108000_frames(twins):
     pool, wrapped = twins("Pong", max_episode_frames=400_030)
     assert pool.pool.config["max_episode_steps"] == wrapped.envs[0].get_wrapper_attr("_max_episode_steps") == 100_000
     assert emulator(wrapped).getInt("max_num_frames_per_episode") == 400_030
-    assert _suites.of(dqn_atari.Args(max_episode_frames=400_030)).max_steps > 100_000
+    assert suites.of(dqn_atari.Args(max_episode_frames=400_030)).max_steps > 100_000
 
 
 def test_a_long_evaluation_shows_its_progress(monkeypatch, capsys):
-    monkeypatch.setattr(_loop, "_LINE_SECONDS", 0)
-    monkeypatch.setattr(_suites, "ATARI", _suites.ATARI._replace(games_at_once=2))
+    monkeypatch.setattr(loop, "_LINE_SECONDS", 0)
+    monkeypatch.setattr(suites, "ATARI", suites.ATARI._replace(games_at_once=2))
     train("rainbow", env_id="Freeway", max_episode_frames=70, total_timesteps=2, save_model=True, eval_episodes=3)
     said = capsys.readouterr().out
     assert "evaluating: 0 of 3 games over, 2 at step 9\n" in said and "2 of 3 games over, 1 at step 9\n" in said

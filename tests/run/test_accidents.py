@@ -32,7 +32,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from cleanrl_utils import enjoy
 from cleanrl_utils.errors import Stopped, UsageError
 from cleanrl_utils.run import Run
-from cleanrl_utils.storage import _logs
+from cleanrl_utils.storage import csv_logs
 
 REAL_GAMES = SCRIPTS["ppo"].make_envs
 
@@ -235,7 +235,7 @@ def test_no_sequence_of_actions_makes_a_run_destroy_work(seed, monkeypatch):
 
         assert precious - {None} <= set(contents(run).values()), action
         if (run / "episodes.csv").exists():
-            rows = _logs.read(run / "episodes.csv").tolist()
+            rows = csv_logs.read(run / "episodes.csv").tolist()
             assert rows[: len(logged)] == logged, action
             if (run / "checkpoint/state.pt").exists():
                 logged = rows[: state(run)["episodes"]]

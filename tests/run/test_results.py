@@ -129,9 +129,9 @@ def test_a_loaded_agent_acts_as_enjoy_does_and_its_network_exports(algorithm):
     run = train(algorithm, total_timesteps=96, **flags)
     agent, by_enjoy = load_agent(run), []
     with pytest.MonkeyPatch.context() as patch:
-        step = enjoy._loop._Table.step
+        step = enjoy.loop._Table.step
         patch.setattr(
-            enjoy._loop._Table, "step", lambda table, actions: (by_enjoy.append(actions), step(table, actions))
+            enjoy.loop._Table, "step", lambda table, actions: (by_enjoy.append(actions), step(table, actions))
         )
         length = enjoy.enjoy(enjoy.Args(run_dir="run", eval_episodes=1, cuda=False)).lengths[0]
     envs, ours = agent.make_envs(), []

@@ -39,7 +39,7 @@ from cleanrl_utils import cli, enjoy, seeding
 from cleanrl_utils.errors import RunError, Stopped, UsageError
 from cleanrl_utils.ring import Ring
 from cleanrl_utils.run import Run
-from cleanrl_utils.storage import _state, checkpoint
+from cleanrl_utils.storage import checkpoint, serialization
 
 BOTH = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 LONGER = {algorithm: flags_of(script, total_timesteps=320, train_frequency=16) for algorithm, script in SCRIPTS.items()}
@@ -134,7 +134,7 @@ def test_restored_state_equals_saved_state_and_resumes_agree(algorithm, monkeypa
                 return leaf.count, leaf.read(leaf.oldest, leaf.count).tobytes()
             return leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf
 
-        parts = _state.mapped(plain, checkpoint.export(run._parts.now()))
+        parts = serialization.mapped(plain, checkpoint.export(run._parts.now()))
         seen.append([parts, dict(vars(run.count)), seeding.get_states(torch.device("cpu")), run._env_seeds()])
 
     monkeypatch.setattr(Run, "start", lambda run, *a, **k: (real_start(run, *a, **k), note(run)))

@@ -14,7 +14,7 @@ from helpers import SCRIPTS, cue_games, same, stop_at, summary, train, weights
 
 from cleanrl_utils import cli, enjoy
 from cleanrl_utils.errors import Stopped, UsageError
-from cleanrl_utils.evals import Evaluation, _loop
+from cleanrl_utils.evals import Evaluation, loop
 from cleanrl_utils.run import Run
 from cleanrl_utils.system import files
 
@@ -35,7 +35,7 @@ def scores(toy_games, monkeypatch):
         return Evaluation([score], [1], [False], Evaluation([-score], [2], [False]))
 
     monkeypatch.setattr(Run, "__enter__", lambda run: (runs.append(run), enter(run))[1])
-    monkeypatch.setattr(_loop, "evaluate", evaluate)
+    monkeypatch.setattr(loop, "evaluate", evaluate)
     return table
 
 

@@ -6,16 +6,16 @@ import torch
 from helpers import EVERY_SCRIPT, SCRIPTS, small_args
 
 from cleanrl_utils import config, contract
-from cleanrl_utils.evals import _act, playing
+from cleanrl_utils.evals import act, playing
 from cleanrl_utils.run import _audit
 
 pytestmark = [pytest.mark.quick, EVERY_SCRIPT]
 
 
 def test_it_has_the_names_and_marks_the_free_flags(algorithm):
-    args = contract._script(vars(SCRIPTS[algorithm])).Args()
+    args = contract.checked_script(vars(SCRIPTS[algorithm])).Args()
     _audit.require_fit_flags(args)
-    assert set(config._free_flags(args)) == config.FREE_FLAGS & vars(args).keys()
+    assert set(config.free_flags(args)) == config.FREE_FLAGS & vars(args).keys()
 
 
 def test_a_seed_fixes_a_game_and_its_play_whatever_is_beside_it(algorithm):
@@ -29,7 +29,7 @@ def test_a_seed_fixes_a_game_and_its_play_whatever_is_beside_it(algorithm):
         policy, obs = script.make_policy(args, network, seeds), envs.reset(seed=seeds)[0]
         with playing(network):
             for step in range(12):
-                actions = _act(policy, torch.from_numpy(obs), np.arange(len(seeds)), np.full(len(seeds), not step))
+                actions = act(policy, torch.from_numpy(obs), np.arange(len(seeds)), np.full(len(seeds), not step))
                 obs = envs.step(actions)[0]
                 seen.append((int(actions[-1]), obs[-1].tobytes()))
         envs.close()

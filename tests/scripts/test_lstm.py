@@ -8,7 +8,7 @@ from helpers import SCRIPTS, episodes, memory_games, network, scalars, state, su
 
 import ppo_procgen_lstm as script
 from cleanrl_utils import enjoy
-from cleanrl_utils.evals import _loop
+from cleanrl_utils.evals import loop
 
 BOTH_CELLS = pytest.mark.parametrize("layer_norm", [False, True])
 
@@ -183,7 +183,7 @@ def test_a_game_s_evaluation_does_not_depend_on_the_games_beside_it():
     torch.manual_seed(0)
     agent, args = network("ppo_lstm", network="cnn", lstm_size=16), script.Args(lstm_size=16, eval_episodes=4)
     agent.actor.weight.data.normal_(std=30)
-    together, alone = _loop.play(script, args, agent), _loop.play(script, args, agent, show=lambda frame: None)
+    together, alone = loop.play(script, args, agent), loop.play(script, args, agent, show=lambda frame: None)
     assert together == alone and len(set(together.lengths)) > 2
 
 

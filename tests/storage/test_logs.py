@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.report import _sections, figures, study
 from cleanrl_utils.run.tracking import Logs
-from cleanrl_utils.storage import _logs
+from cleanrl_utils.storage import csv_logs, event_logs
 from cleanrl_utils.system import markdown
 
 pytestmark = pytest.mark.quick
@@ -36,7 +36,7 @@ FORMS = {
 def test_a_file_that_was_saved_again_gives_the_clean_result(form):
     path = write_run("a") / "episodes.csv"
     path.write_bytes(FORMS[form].encode())
-    assert _logs.read(path).tolist() == EPISODES and _logs.read(path, last=1)[-1:].tolist() == EPISODES[1:]
+    assert csv_logs.read(path).tolist() == EPISODES and csv_logs.read(path, last=1)[-1:].tolist() == EPISODES[1:]
     (run,) = study.load([Path("runs")])[0][0].runs
     assert list(zip(run.steps, run.returns, run.seconds, strict=True)) == [(s, r, t) for s, r, _, t in EPISODES]
 
@@ -95,7 +95,10 @@ def test_the_search_for_a_tag_finds_what_tensorboard_s_loader_does():
         writer.add_text("note", "loss\0\0\0\0\0\0\0\0" * int(rng.integers(3)), step)
     writer.add_scalar("tensor", 2.5, 7, new_style=True)
     writer.flush()
-    assert list(_logs.newest_first([path], "tensor")) == [(7, 2.5)] and _logs.tags([path]) == {*tags, "tensor"}
+    assert list(event_logs.newest_first([path], "tensor")) == [(7, 2.5)] and event_logs.tags([path]) == {
+        *tags,
+        "tensor",
+    }
 
     whole = path.read_bytes()
     for size in (len(whole), *rng.integers(len(whole), size=3)):
@@ -105,19 +108,19 @@ def test_the_search_for_a_tag_finds_what_tensorboard_s_loader_does():
         ]
         for tag in tags:
             expected = [(step, value.simple_value) for step, value in reversed(values) if value.tag == tag]
-            assert list(_logs.newest_first([path], tag)) == expected
-            recent = list(_logs.newest_first([path], tag, last_bytes=1000))
+            assert list(event_logs.newest_first([path], tag)) == expected
+            recent = list(event_logs.newest_first([path], tag, last_bytes=1000))
             assert recent == expected[: len(recent)] and len(recent) < 20
 
 
 def test_a_missing_file_is_named():
     with pytest.raises(UsageError, match=r"x.csv cannot be read \(No such file"):
-        _logs.read(Path("x.csv"))
+        csv_logs.read(Path("x.csv"))
 
 
 def test_text_stays_text():
     assert markdown.escape("Pong__seed1 _a_ <b>") == "Pong__seed1 &#95;a&#95; &#60;b&#62;"
-    assert [markdown._verbatim(path) for path in ("a/b__c", "~/_a`*")] == ["a/b__c", "`` ~/_a`* ``"]
+    assert [markdown.verbatim(path) for path in ("a/b__c", "~/_a`*")] == ["a/b__c", "`` ~/_a`* ``"]
     assert _sections.latex_escape("[\\x{%}]--λΩ\n#") == r"{[}\textbackslash{}x\{\%\}]-{}-$\lambda$$\Omega$ \#"
     assert _sections.beyond_pdflatex(_sections.latex_escape("é λ 実験")) == "実験"
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils.storage import _state
+from cleanrl_utils.storage import serialization
 
 _MOMENTS = ("mean", "var", "count")
 _OF_THIS_PROCESS = ("training", "fused")  # a module's mode, and whether an LSTM uses cuDNN
@@ -63,7 +63,7 @@ def of_part(values: dict[str, Any], key: str) -> dict[str, Any]:
 
 def reward_statistics(states: dict[str, Any]) -> dict[str, dict[str, float]]:
     """Of the parts' states, those that are the running mean and variance of one number."""
-    found = {name: vars(state) if _state.is_statistics(state) else state for name, state in states.items()}
+    found = {name: vars(state) if serialization.is_statistics(state) else state for name, state in states.items()}
     return {
         name: {moment: float(state[moment]) for moment in _MOMENTS}
         for name, state in found.items()
@@ -74,5 +74,9 @@ def reward_statistics(states: dict[str, Any]) -> dict[str, dict[str, float]]:
 def reward_statistics_in(state: dict[str, Any]) -> dict[str, dict[str, float]]:
     """The same for a checkpoint as it was read, whose other parts may need classes that are not defined here."""
     parts = {name: part for name, part in state["parts"].items() if isinstance(part, dict)}
-    moments = {name: part["items"] if part.get(_state.TAG) == "statistics" else part for name, part in parts.items()}
-    return reward_statistics({name: _state.decode(one) for name, one in moments.items() if one.keys() == set(_MOMENTS)})
+    moments = {
+        name: part["items"] if part.get(serialization.TAG) == "statistics" else part for name, part in parts.items()
+    }
+    return reward_statistics(
+        {name: serialization.decode(one) for name, one in moments.items() if one.keys() == set(_MOMENTS)}
+    )

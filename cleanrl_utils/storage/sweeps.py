@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cleanrl_utils.errors import RunError, UsageError, require
-from cleanrl_utils.storage import _layout
+from cleanrl_utils.storage import layout
 from cleanrl_utils.system import files, signals
 
 MANIFEST = "sweep.json"
@@ -38,7 +38,7 @@ def read_manifest(out: Path) -> dict[str, Any]:
     path = out / MANIFEST
     manifest: dict[str, Any] = {"runs": {}, "code": {}} | (files.read_json(path) if path.exists() else {})
     runs = manifest["runs"]
-    _layout.require_readable(path, manifest.get("format_version", 1), 1)
+    layout.require_readable(path, manifest.get("format_version", 1), 1)
     require(
         isinstance(runs, dict) and all(isinstance(part, dict) for part in (manifest["code"], *runs.values())),
         f"{path} is damaged (it lists no runs); it was left untouched",
@@ -65,7 +65,7 @@ def survey(folders: Sequence[Path]) -> tuple[list[Place], list[str]]:
             except UsageError as error:
                 faults.append(str(error))
         for folder, names in found:
-            if _layout.CONFIG in names:
+            if layout.CONFIG in names:
                 places.setdefault(folder.resolve(), Place(folder))
     require(places or faults, f"there are no runs under {', '.join(map(str, folders))}")
     return list(places.values()), faults
@@ -78,7 +78,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[str]]]:
         for _, inner, names in os.walk(folder):
             yield folder, names
             for name in sorted(inner):
-                if _layout.CONFIG not in names or name not in (_layout.CHECKPOINT, _layout.EARLIER):
+                if layout.CONFIG not in names or name not in (layout.CHECKPOINT, layout.EARLIER):
                     yield from _walk(folder / name, seen)
             break
 
@@ -133,7 +133,7 @@ def queued(logs: Path, names: Iterable[str]) -> Iterator[None]:
     try:
         with path.open("w", encoding="utf-8") as file:
             with contextlib.suppress(OSError):
-                files._lock(file)
+                files.lock(file)
             print(*names, sep="\n", file=file, flush=True)
             yield
     finally:
@@ -142,7 +142,7 @@ def queued(logs: Path, names: Iterable[str]) -> Iterator[None]:
 
 def local_queue(logs: Path) -> set[str]:
     names: set[str] = set()
-    for path in filter(files._is_locked, logs.glob("*.queue")):
+    for path in filter(files.is_locked, logs.glob("*.queue")):
         with contextlib.suppress(OSError):
             names.update(path.read_text(encoding="utf-8").splitlines())
     return names

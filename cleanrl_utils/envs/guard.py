@@ -9,7 +9,7 @@ import numpy as np
 
 from cleanrl_utils.errors import EnvironmentFailed, Stopped, UsageError
 from cleanrl_utils.system import signals
-from cleanrl_utils.system._console import first_line
+from cleanrl_utils.system.console import first_line
 
 
 def guarded(envs: Any, env_id: str, stops_at_once: bool = True) -> Any:

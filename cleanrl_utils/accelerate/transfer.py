@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cleanrl_utils import checks
 from cleanrl_utils.system import machine
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 HOST = torch.device("cpu")
 ALIGNMENT = 64  # bytes; compiled kernels assume 16
@@ -132,7 +132,7 @@ def zeros(shape: Sequence[int], dtype: Any, device: torch.device, spare: float) 
     it allocates first and looks afterwards, since other programs may be allocating too.
     """
     if device != HOST:
-        size, workers = np.prod(shape, dtype=float) * np.dtype(dtype).itemsize, machine._workers_on_this_gpu()
+        size, workers = np.prod(shape, dtype=float) * np.dtype(dtype).itemsize, machine.workers_on_this_gpu()
         with contextlib.suppress(torch.OutOfMemoryError):
             if (torch.cuda.memory_allocated(device) + size + spare) * workers <= torch.cuda.mem_get_info(device)[1]:
                 tensor = torch.zeros(shape, dtype=_torch_type(np.dtype(dtype)), device=device)

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from cleanrl_utils import seeding
-from cleanrl_utils.envs import _guard, _reports, _suites, procgen, recorded
+from cleanrl_utils.envs import episode_reports, guard, procgen, recorded, suites
 from cleanrl_utils.envs.pool import PoolEnv
 from cleanrl_utils.errors import require
-from cleanrl_utils.evals import Evaluation, _act, _finite_outputs, playing
+from cleanrl_utils.evals import Evaluation, act, finite_outputs, playing
 from cleanrl_utils.system import signals
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 _CHECK_EVERY = 64  # steps, since a check waits for each layer
 _LINE_SECONDS = 30  # between lines of progress
@@ -34,7 +34,7 @@ def evaluate(script: Any, args: Any, network: nn.Module, video_name: str | None 
 
 def try_out(script: Any, args: Any, network: nn.Module) -> None:
     """A few steps of one game."""
-    play(script, _with(args, eval_episodes=1), network, suite=_suites.of(args)._replace(max_steps=2))
+    play(script, _with(args, eval_episodes=1), network, suite=suites.of(args)._replace(max_steps=2))
 
 
 def _with(args: Any, **flags: Any) -> Any:
@@ -57,7 +57,7 @@ def play(
     network: nn.Module,
     video_name: str | None = None,
     show: Show | None = None,
-    suite: _suites.Suite | None = None,
+    suite: suites.Suite | None = None,
     watch: Watch | None = None,
 ) -> Evaluation:
     """Play `args.eval_episodes` games. With `show`, they are played one by one and it is given every screen.
@@ -65,7 +65,7 @@ def play(
     `watch` sees each decision in the first game.
     """
     require(args.eval_episodes >= 1, f"--eval-episodes must be 1 or more, not {args.eval_episodes}")
-    suite, args = suite or _suites.of(args), for_evaluation(args)
+    suite, args = suite or suites.of(args), for_evaluation(args)
     seeds = seeding.derive(args.seed, args.eval_episodes, "evaluation")
     evaluation, at_once = Evaluation(limit=suite.limit), 1 if show else suite.games_at_once
     last_line = time.monotonic()
@@ -79,9 +79,7 @@ def play(
                 if video_name is not None and first == start == 0:
                     envs = recorded(envs, video_name or ".")
                     envs.episodes = 1
-                tables.append(
-                    _Table(_guard.guarded(_guard.closing(envs, stack), args.env_id), table_seeds, start, suite)
-                )
+                tables.append(_Table(guard.guarded(guard.closing(envs, stack), args.env_id), table_seeds, start, suite))
             policy = script.make_policy(args, network, own_seeds)
             for step, going in enumerate(_play_out(tables, policy, device, show, None if first else watch)):
                 if time.monotonic() - last_line >= _LINE_SECONDS:
@@ -95,7 +93,7 @@ def play(
 
 def for_evaluation(args: Any) -> Any:
     """Atari is evaluated on the wrappers that published scores use."""
-    on_envpool = getattr(args, "env_backend", None) == "envpool" and _suites.identify(args.env_id)[0] is _suites.ATARI
+    on_envpool = getattr(args, "env_backend", None) == "envpool" and suites.identify(args.env_id)[0] is suites.ATARI
     return _with(args, env_backend="gymnasium") if on_envpool else args
 
 
@@ -111,8 +109,8 @@ def _play_out(
         rows = [(table.obs[table.going], table.games[table.going], table.firsts[table.going]) for table in tables]
         obs, games, firsts = map(np.concatenate, zip(*rows, strict=True))
         yield len(games)
-        with _finite_outputs() if tables[0].lengths.max() % _CHECK_EVERY == 0 else nullcontext():
-            actions = _act(policy, torch.from_numpy(obs).to(device), games, firsts)
+        with finite_outputs() if tables[0].lengths.max() % _CHECK_EVERY == 0 else nullcontext():
+            actions = act(policy, torch.from_numpy(obs).to(device), games, firsts)
         if watch and first.going[0]:
             earlier, score = score, first.score()
             watch(first.envs, obs, actions, score - earlier)
@@ -123,7 +121,7 @@ def _play_out(
 class _Table:
     """A vector environment, of which each game's first whole episode counts."""
 
-    def __init__(self, envs: Any, seeds: list[int], first_game: int, suite: _suites.Suite) -> None:
+    def __init__(self, envs: Any, seeds: list[int], first_game: int, suite: suites.Suite) -> None:
         count = len(seeds)
         require(envs.num_envs == count, f"make_envs gave {envs.num_envs} games for {count} seeds; make one per seed")
         self.envs, self.suite, self.games = envs, suite, first_game + np.arange(count)
@@ -147,7 +145,7 @@ class _Table:
         self.returns += self.going * rewards
         self.lengths += self.going
         over = self.firsts & (not self.suite.has_lives)
-        for game, score, _ in reversed(_reports(infos)):  # a report has the raw score, whatever the rewards were
+        for game, score, _ in reversed(episode_reports(infos)):  # a report has the raw score, whatever the rewards were
             if self.going[game]:
                 self.returns[game], over[game] = score, True
         is_endless = ~over & (self.lengths >= self.suite.max_steps)

@@ -19,7 +19,7 @@ import gymnasium as gym
 
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.system import files
-from cleanrl_utils.system._console import say
+from cleanrl_utils.system.console import say
 
 Sources = dict[str, bytes]  # by path from the script's folder, the script first
 
@@ -98,7 +98,7 @@ def elsewhere(sources: Sources, env_id: str) -> dict[str, str]:
 
 def write(sources: Sources, folder: Path) -> None:
     for name, source in sources.items():
-        files._write(folder / name, source)
+        files.write(folder / name, source)
 
 
 def signed(sources: Sources) -> list[bytes]:

@@ -8,7 +8,7 @@ import torch
 
 from cleanrl_utils import distributed
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.system._console import first_line
+from cleanrl_utils.system.console import first_line
 
 # torch's builds, by CUDA version: the oldest driver, and the lowest and highest compute capability.
 _BUILDS = {"13.0": (580, 7.5, 99), "12.6": (525, 5, 9.9)}

@@ -24,9 +24,9 @@ OTHER = Suite("other", 16, 1, 100_000, False, "", "time limit")
 
 def identify(env_id: str) -> tuple[Suite, str]:
     """The suite, and one name for all the ids of the game."""
-    if (name := ids._procgen_name(env_id)) in ids.PROCGEN_MODES:
+    if (name := ids.procgen_name(env_id)) in ids.PROCGEN_MODES:
         return PROCGEN, name
-    rom = ids._atari_roms().get(ids._split_atari(env_id)[0])
+    rom = ids.atari_roms().get(ids.split_atari(env_id)[0])
     return (ATARI, rom) if rom else (OTHER, env_id)
 
 
@@ -43,7 +43,7 @@ def rules(env_id: str) -> dict[str, object]:
     try:
         return {"sticky_actions": ids.atari_game(env_id).sticky_actions}
     except UsageError:  # an ambiguous id, which only a script with games of its own accepts
-        return {"sticky_actions": f"as in {ids._split_atari(env_id)[1]}"}
+        return {"sticky_actions": f"as in {ids.split_atari(env_id)[1]}"}
 
 
 def task(env_id: str) -> object:
