@@ -1,11 +1,11 @@
-"""Proximal Policy Optimization on any Gymnasium game with discrete actions (Schulman et al., 2017, arXiv:1707.06347).
+"""Proximal Policy Optimization for discrete actions on any Gymnasium environment (Schulman et al., arXiv:1707.06347).
 
     python ppo.py --env-id CartPole-v1
     python ppo.py --env-id my_game:MyGame-v0 --env-kwargs '{"size": 8}'
 
-The settings are CleanRL's. Pictures get convolutions, and any other observation two small networks. An episode that
-meets a time limit is valued from its last observation. docs/your-own-game.md goes from a game to a report, and
-docs/ppo.md has the equations.
+The settings are CleanRL's. Images get a CNN, and any other observation two small MLPs. A truncated episode is
+bootstrapped from its final observation. docs/your-own-game.md goes from an environment to a report, and docs/ppo.md
+has the equations.
 """
 
 import math
@@ -29,66 +29,21 @@ from cleanrl_utils.run import Run
 
 @dataclass
 class Args:
-    # A `Free` flag does not change what the agent learns, and may change on a resume.
-    exp_name: Free[str] = Path(__file__).stem
-    """The experiment's name, used for the run folder and the model file."""
-    seed: int = 1
-    """Seeds the weights, actions, minibatches, games and evaluation."""
-    torch_deterministic: Free[bool] = True
-    """Use only cuDNN's deterministic algorithms."""
-    cuda: Free[bool] = True
-    """Use a CUDA GPU when there is one."""
-    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
-    """Arithmetic for acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
-    compile: Free[bool] = False
-    """Compile the policy and the loss with torch.compile."""
-    cuda_graphs: Free[bool] = False
-    """Capture acting and updating as CUDA graphs."""
-    track: Free[bool] = False
-    """Mirror the run to Weights & Biases."""
-    wandb_project_name: Free[str] = "cleanRL"
-    """The wandb project."""
-    wandb_entity: Free[str | None] = None
-    """The wandb user or team."""
-    capture_video: Free[bool] = False
-    """Record occasional training episodes and the final evaluation under videos/."""
-    save_model: Free[bool] = False
-    """Save the weights at the end, then evaluate them."""
-    save_every: Free[int] = 0
-    """Steps between the models kept under snapshots/. 0: never."""
-    upload_model: Free[bool] = False
-    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
-    public: Free[bool] = False
-    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
-    hf_entity: Free[str] = ""
-    """The Hub user or organisation. Empty: the one logged in."""
-    load_model: str | None = None
-    """Start from the weights in this model file or run folder."""
-    transfer: bool = False
-    """Let --load-model come from any game or network, and load the tensors that fit."""
-    run_dir: Free[str | None] = None
-    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
-    resume: Free[str | None] = None
-    """Continue the run in this folder, with its own saved flags."""
-    checkpoint_minutes: Free[float] = 15
-    """Minutes between checkpoints. 0: only at a stop and at the end."""
-    eval_every: Free[int] = 0
-    """Steps between evaluations. 0: never."""
-    eval_episodes: Free[int] = 10
-    """Episodes per evaluation."""
-
+    # The environment
     env_id: str = "CartPole-v1"
-    """A Gymnasium id. For a game that a module of yours registers: my_game:MyGame-v0."""
+    """A Gymnasium id. For an environment that a module of yours registers: my_game:MyGame-v0."""
     env_kwargs: str = "{}"
     """More arguments for gym.make, as JSON."""
+
+    # The algorithm
     total_timesteps: int = 500_000
-    """Agent steps in all games together, rounded down to whole rollouts."""
+    """Agent steps, summed over the environments, rounded down to whole rollouts."""
     learning_rate: float = 2.5e-4
-    """Adam's step size."""
+    """Adam's learning rate."""
     num_envs: int = 4
-    """Games played at once, over all ranks."""
+    """Parallel environments, over all ranks."""
     num_steps: int = 128
-    """Steps per game in a rollout."""
+    """Steps per environment in a rollout."""
     anneal_lr: bool = True
     """Lower the learning rate linearly to 0."""
     anneal_clip: bool = False
@@ -117,6 +72,58 @@ class Args:
     """Gradients are scaled down to this norm."""
     target_kl: float | None = None
     """Skip a rollout's remaining epochs once the approximate KL passes this."""
+
+    # The seed and the initial weights
+    seed: int = 1
+    """Seeds the weights, actions, minibatches, environments and evaluation."""
+    load_model: str | None = None
+    """Start from the weights in this model file or run folder."""
+    transfer: bool = False
+    """Let --load-model come from any environment or network, and load the tensors whose shapes match."""
+
+    # Hardware. A `Free` flag does not change what the agent learns, and may change on a resume.
+    cuda: Free[bool] = True
+    """Use a CUDA GPU when there is one."""
+    torch_deterministic: Free[bool] = True
+    """Use only cuDNN's deterministic algorithms."""
+    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
+    """The floating-point precision of acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
+    compile: Free[bool] = False
+    """Compile the policy and the loss with torch.compile."""
+    cuda_graphs: Free[bool] = False
+    """Capture acting and updating as CUDA graphs."""
+
+    # Logging, evaluation and saving
+    exp_name: Free[str] = Path(__file__).stem
+    """The experiment's name, used for the run folder and the model file."""
+    track: Free[bool] = False
+    """Log to Weights & Biases too."""
+    wandb_project_name: Free[str] = "cleanRL"
+    """The wandb project."""
+    wandb_entity: Free[str | None] = None
+    """The wandb user or team."""
+    capture_video: Free[bool] = False
+    """Record occasional training episodes and the final evaluation under videos/."""
+    eval_every: Free[int] = 0
+    """Steps between evaluations. 0: never."""
+    eval_episodes: Free[int] = 10
+    """Episodes per evaluation."""
+    save_model: Free[bool] = False
+    """Save the weights at the end, then evaluate them."""
+    save_every: Free[int] = 0
+    """Steps between the models kept under snapshots/. 0: never."""
+    upload_model: Free[bool] = False
+    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
+    public: Free[bool] = False
+    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
+    hf_entity: Free[str] = ""
+    """The Hub user or organisation. Empty: the one logged in."""
+    run_dir: Free[str | None] = None
+    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
+    resume: Free[str | None] = None
+    """Continue the run in this folder, with its own saved flags."""
+    checkpoint_minutes: Free[float] = 15
+    """Minutes between checkpoints. 0: only at a stop and at the end."""
 
 
 def check(args: Args) -> None:
@@ -148,7 +155,7 @@ def is_picture(space: Any) -> bool:
 
 
 def make_env(args: Args) -> gym.Env:
-    """One game, with actions from 0 and observations that are a picture or a vector. Add your own wrappers here."""
+    """One environment, with actions from 0 and an image or a vector as observation. Add your own wrappers here."""
     env = own.make_game(args.env_id, args.env_kwargs)
     env = gym.wrappers.RecordEpisodeStatistics(env)  # after wrappers that end episodes, before those of rewards
     space: Any = env.observation_space
@@ -158,7 +165,7 @@ def make_env(args: Args) -> gym.Env:
 
 
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
-    """The games, one per seed, which reset in the same step. Their first `reset` is given those seeds."""
+    """One environment per seed. They reset in the same step, and `Run` passes the seeds to their first `reset`."""
     thunks = [lambda: make_env(args)] * len(seeds or range(args.num_envs))
     return recorded(gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP), video_name)
 
@@ -179,7 +186,7 @@ def mlp(inputs: int, outputs: int, gain: float) -> nn.Module:
 
 
 def cnn(depth: int, height: int, width: int) -> nn.Module:
-    """DQN's convolutions, to 512 features. A picture too small for those gets two that keep its size."""
+    """DQN's convolutions, to 512 features. An image too small for those gets two that keep its size."""
     is_large = min(height, width) >= 36
     layers: list[nn.Module] = []
     for channels, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large else [(16, 3, 1), (32, 3, 1)]:
@@ -206,13 +213,13 @@ class Agent(nn.Module):
         channels_last(self)
 
     def pictures(self, obs: Tensor) -> Tensor:
-        """Of any layout, as (n, channels, height, width) from 0 to 1."""
+        """Images of any layout, as (n, channels, height, width) from 0 to 1."""
         if obs.dim() == 3:
             return obs.unsqueeze(1) / 255
         return (obs.permute(0, 3, 1, 2) if self.colours_last else obs) / 255
 
     def forward(self, obs: Tensor, with_value: bool = True) -> tuple[Tensor, Tensor]:
-        """The log-probability of each action, and the value, which acting does without."""
+        """The log-probability of each action, and the value, which acting skips."""
         hidden = self.network(self.pictures(obs)) if self.is_picture else obs.float()
         log_probs = self.actor(hidden).log_softmax(1)
         return log_probs, self.critic(hidden).squeeze(1) if with_value else log_probs.new_empty(0)
@@ -223,8 +230,8 @@ def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
 
 
 def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
-    """How evaluation and `enjoy` play: by sampling, with a random stream for each game."""
-    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the game itself uses `seed` alone
+    """How evaluation and `enjoy` play: by sampling, with a random generator for each environment."""
+    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the environment itself uses `seed` alone
 
     def policy(obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
         log_probs = agent(obs)[0].cpu().numpy()
@@ -235,7 +242,7 @@ def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
 
 
 class Batch(NamedTuple):
-    """Samples from a rollout, with what the agent made of them at the time."""
+    """Samples from a rollout, with the agent's outputs when it collected them."""
 
     obs: Tensor
     actions: Tensor
@@ -246,7 +253,7 @@ class Batch(NamedTuple):
 
 
 def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamma: float, lam: float) -> Tensor:
-    """Advantages of (steps, games). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
+    """Advantages of (steps, envs). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
     discounts = gamma * (1 - dones)
     next_values = torch.cat([values[1:], last_value.unsqueeze(0)])
     advantages = rewards + discounts * next_values - values  # the TD errors, until the loop adds the later ones
@@ -310,7 +317,7 @@ def train(args: Args) -> dict[str, Any]:
         agent = run.make_network(envs)
         parameters = list(agent.parameters())
         if sum(map(torch.numel, parameters)) < 100_000:
-            torch.set_num_threads(1)  # so small a network is done before a second thread has woken
+            torch.set_num_threads(1)  # for so small a network, waking a second thread costs more than it saves
         # Tensors, changed in place, so that a CUDA graph sees them anneal.
         learning_rate = torch.tensor(args.learning_rate, device=device)
         clip_coef = torch.tensor(args.clip_coef, device=device)
@@ -321,7 +328,7 @@ def train(args: Args) -> dict[str, Any]:
         @accelerator.forward
         @torch.no_grad()
         def act(obs: Tensor, noise: Tensor) -> Tensor:
-            """The largest log-probability plus Gumbel noise is a sample."""
+            """Sampling uses the Gumbel-max trick."""
             return (agent(obs, with_value=False)[0] + noise).argmax(1)
 
         @accelerator.forward
@@ -350,7 +357,7 @@ def train(args: Args) -> dict[str, Any]:
 
         count = run.count
         while count.global_step < total_steps:
-            run.checkpoint()  # a stop during this iteration comes back here
+            run.checkpoint()  # a run that stops during this iteration resumes here
             remaining = 1 - count.global_step / total_steps
             learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
             clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))
@@ -368,7 +375,7 @@ def train(args: Args) -> dict[str, Any]:
                     is_logged = len(finished_episodes(infos)) == ended
                     require(is_logged, "a wrapper that ends episodes has to come before RecordEpisodeStatistics")
                 cut = truncations & ~terminations
-                if cut.any():  # by a time limit. Such an episode had a future, which is valued from its last step
+                if cut.any():  # truncated by a time limit, so bootstrap from the final observation
                     last = np.stack([infos["final_obs"][i] if cut[i] else next_obs[i] for i in range(len(cut))])
                     rewards[t] += args.gamma * cut * assess(accelerator.tensor(last.astype(obs.dtype)))[1].cpu().numpy()
                 count.global_step += args.num_envs
@@ -376,7 +383,7 @@ def train(args: Args) -> dict[str, Any]:
                 run.log_episodes(infos)
             obs[-1] = next_obs
 
-            # Value its steps, and estimate advantages.
+            # Compute its values, and estimate advantages.
             seen, taken, earned, over = accelerator.tensors((obs, actions, rewards, dones))
             outputs = zip(*map(assess, seen.flatten(0, 1).split(1024)), strict=True)  # in parts, to bound the memory
             log_probs, values = (torch.cat(x).unflatten(0, (-1, envs.num_envs)) for x in outputs)

@@ -2,8 +2,8 @@
 
     python ppo_atari.py --env-id BreakoutNoFrameskip-v4
 
-The settings are CleanRL's, with DQN's convolutions beneath the policy and the value. A game that meets the time
-limit is valued from its last frame. docs/ppo.md has the equations and all departures from the paper.
+The settings are CleanRL's, with DQN's convolutions shared by the policy and the value. A truncated episode is
+bootstrapped from its final observation. docs/ppo.md has the equations and all departures from the paper.
 """
 
 from collections.abc import Callable
@@ -28,80 +28,35 @@ from cleanrl_utils.run import Run
 
 @dataclass
 class Args:
-    # A `Free` flag does not change what the agent learns, and may change on a resume.
-    exp_name: Free[str] = Path(__file__).stem
-    """The experiment's name, used for the run folder and the model file."""
-    seed: int = 1
-    """Seeds the weights, actions, minibatches, games and evaluation."""
-    torch_deterministic: Free[bool] = True
-    """Use only cuDNN's deterministic algorithms."""
-    cuda: Free[bool] = True
-    """Use a CUDA GPU when there is one."""
-    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
-    """Arithmetic for acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
-    compile: Free[bool] = False
-    """Compile the policy and the loss with torch.compile."""
-    cuda_graphs: Free[bool] = False
-    """Capture acting and updating as CUDA graphs."""
-    track: Free[bool] = False
-    """Mirror the run to Weights & Biases."""
-    wandb_project_name: Free[str] = "cleanRL"
-    """The wandb project."""
-    wandb_entity: Free[str | None] = None
-    """The wandb user or team."""
-    capture_video: Free[bool] = False
-    """Record occasional training games and the final evaluation under videos/."""
-    save_model: Free[bool] = False
-    """Save the weights at the end, then evaluate them."""
-    save_every: Free[int] = 0
-    """Steps between the models kept under snapshots/. 0: never."""
-    upload_model: Free[bool] = False
-    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
-    public: Free[bool] = False
-    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
-    hf_entity: Free[str] = ""
-    """The Hub user or organisation. Empty: the one logged in."""
-    load_model: str | None = None
-    """Start from the weights in this model file or run folder."""
-    transfer: bool = False
-    """Let --load-model come from any game or network, and load the tensors that fit."""
-    run_dir: Free[str | None] = None
-    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
-    resume: Free[str | None] = None
-    """Continue the run in this folder, with its own saved flags."""
-    checkpoint_minutes: Free[float] = 15
-    """Minutes between checkpoints. 0: only at a stop and at the end."""
-    eval_every: Free[int] = 0
-    """Steps between evaluations. 0: never."""
-    eval_episodes: Free[int] = 10
-    """Whole games per evaluation."""
-
+    # The environment
     env_id: str = "BreakoutNoFrameskip-v4"
     """The game: Pong or PongNoFrameskip-v4, or ALE/Pong-v5 for sticky actions."""
     env_backend: Literal["envpool", "gymnasium"] = "envpool"
-    """EnvPool's threads, or the wrappers of make_env. An edited make_env always gets the wrappers."""
+    """EnvPool's threads, or the wrappers of make_env. An edited make_env always runs on gymnasium."""
     episodic_life: bool = True
-    """End the learning episode at a lost life. Logged scores are always those of whole games."""
+    """Treat a lost life as terminal. Logged scores are always those of whole games."""
     clip_rewards: bool = True
-    """Learn from the sign of each reward."""
+    """Clip each reward to its sign."""
     fire_reset: bool = True
-    """Press FIRE to start each learning episode, where the game has it."""
+    """Press FIRE after each reset, in games that have that action."""
     noop_max: int = 30
-    """Start each game with a random number of idle frames, up to this. 0: always start alike."""
+    """Start each game with a random number of no-op frames, up to this. 0: always the same start."""
     full_action_space: bool = False
-    """Offer all the actions that the emulator allows, usually 18, in place of those that the game uses."""
+    """Use all the emulator's actions, usually 18, in place of the game's minimal set."""
     max_episode_frames: int = 108_000
-    """Cut a game after this many frames. The default is 30 minutes."""
+    """Truncate a game after this many frames. The default is 30 minutes."""
     grey_first: bool = True
-    """Make frames grey before the maximum of two, as EnvPool does. Models of CleanRL know the other order."""
+    """Convert frames to grey before the maximum of two, as EnvPool does. CleanRL uses the other order."""
+
+    # The algorithm
     total_timesteps: int = 10_000_000
-    """Agent steps in all games together, rounded down to whole rollouts."""
+    """Agent steps, summed over the environments, rounded down to whole rollouts."""
     learning_rate: float = 2.5e-4
-    """Adam's step size."""
+    """Adam's learning rate."""
     num_envs: int = 8
-    """Games played at once, over all ranks."""
+    """Parallel environments, over all ranks."""
     num_steps: int = 128
-    """Steps per game in a rollout."""
+    """Steps per environment in a rollout."""
     anneal_lr: bool = True
     """Lower the learning rate linearly to 0."""
     anneal_clip: bool = False
@@ -130,6 +85,58 @@ class Args:
     """Gradients are scaled down to this norm."""
     target_kl: float | None = None
     """Skip a rollout's remaining epochs once the approximate KL passes this."""
+
+    # The seed and the initial weights
+    seed: int = 1
+    """Seeds the weights, actions, minibatches, environments and evaluation."""
+    load_model: str | None = None
+    """Start from the weights in this model file or run folder."""
+    transfer: bool = False
+    """Let --load-model come from any environment or network, and load the tensors whose shapes match."""
+
+    # Hardware. A `Free` flag does not change what the agent learns, and may change on a resume.
+    cuda: Free[bool] = True
+    """Use a CUDA GPU when there is one."""
+    torch_deterministic: Free[bool] = True
+    """Use only cuDNN's deterministic algorithms."""
+    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
+    """The floating-point precision of acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
+    compile: Free[bool] = False
+    """Compile the policy and the loss with torch.compile."""
+    cuda_graphs: Free[bool] = False
+    """Capture acting and updating as CUDA graphs."""
+
+    # Logging, evaluation and saving
+    exp_name: Free[str] = Path(__file__).stem
+    """The experiment's name, used for the run folder and the model file."""
+    track: Free[bool] = False
+    """Log to Weights & Biases too."""
+    wandb_project_name: Free[str] = "cleanRL"
+    """The wandb project."""
+    wandb_entity: Free[str | None] = None
+    """The wandb user or team."""
+    capture_video: Free[bool] = False
+    """Record occasional training episodes and the final evaluation under videos/."""
+    eval_every: Free[int] = 0
+    """Steps between evaluations. 0: never."""
+    eval_episodes: Free[int] = 10
+    """Episodes per evaluation. Each is a whole game, with all its lives."""
+    save_model: Free[bool] = False
+    """Save the weights at the end, then evaluate them."""
+    save_every: Free[int] = 0
+    """Steps between the models kept under snapshots/. 0: never."""
+    upload_model: Free[bool] = False
+    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
+    public: Free[bool] = False
+    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
+    hf_entity: Free[str] = ""
+    """The Hub user or organisation. Empty: the one logged in."""
+    run_dir: Free[str | None] = None
+    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
+    resume: Free[str | None] = None
+    """Continue the run in this folder, with its own saved flags."""
+    checkpoint_minutes: Free[float] = 15
+    """Minutes between checkpoints. 0: only at a stop and at the end."""
 
 
 def check(args: Args) -> None:
@@ -161,7 +168,7 @@ def check(args: Args) -> None:
 def make_env(
     env_id: str, seed: int, idx: int, capture_video: bool, run_name: str, protocol: atari.Protocol = atari.STANDARD
 ) -> Callable[[], gym.Env]:
-    """One preprocessed game. Add your own wrappers here."""
+    """One preprocessed environment. Add your own wrappers here."""
 
     def thunk() -> gym.Env:
         from stable_baselines3.common import atari_wrappers as wrappers
@@ -192,7 +199,7 @@ def make_env(
 
 
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
-    """The games, one per seed: uint8 stacks of (n, 4, 84, 84) that reset in the same step."""
+    """One environment per seed. They give uint8 frame stacks of (n, 4, 84, 84), and reset in the same step."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
     protocol, name = atari.Protocol.of(vars(args)), video_name or ""
     thunks = [make_env(args.env_id, seed, i, bool(name), name, protocol) for i, seed in enumerate(seeds)]
@@ -238,8 +245,8 @@ def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
 
 
 def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
-    """How evaluation and `enjoy` play: by sampling, with a random stream for each game."""
-    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the game itself uses `seed` alone
+    """How evaluation and `enjoy` play: by sampling, with a random generator for each environment."""
+    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the environment itself uses `seed` alone
 
     def policy(obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
         log_probs = agent(obs)[0].cpu().numpy()
@@ -250,7 +257,7 @@ def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
 
 
 class Batch(NamedTuple):
-    """Samples from a rollout, with what the agent made of them at the time."""
+    """Samples from a rollout, with the agent's outputs when it collected them."""
 
     obs: Tensor
     actions: Tensor
@@ -262,14 +269,14 @@ class Batch(NamedTuple):
 
 @torch.no_grad()
 def sample_actions(agent: nn.Module, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Actions, their log-probabilities, and values. The largest log-probability plus Gumbel noise is a sample."""
+    """Actions, their log-probabilities, and values. Sampling uses the Gumbel-max trick."""
     log_probs, values = agent(obs)
     actions = (log_probs - torch.empty_like(log_probs).exponential_().log()).argmax(1)
     return actions, log_probs.gather(1, actions.unsqueeze(1)).squeeze(1), values
 
 
 def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamma: float, lam: float) -> Tensor:
-    """Advantages of (steps, games). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
+    """Advantages of (steps, envs). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
     discounts = gamma * (1 - dones)
     next_values = torch.cat([values[1:], last_value.unsqueeze(0)])
     advantages = rewards + discounts * next_values - values  # the TD errors, until the loop adds the later ones
@@ -360,12 +367,12 @@ def train(args: Args) -> dict[str, Any]:
 
         count = run.count
         while count.global_step < total_steps:
-            run.checkpoint()  # a stop during this iteration comes back here
+            run.checkpoint()  # a run that stops during this iteration resumes here
             remaining = 1 - count.global_step / total_steps
             learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
             clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))
 
-            # Collect a rollout. Reading the actions is the one wait for the GPU.
+            # Collect a rollout. Reading the actions is the only GPU sync.
             steps = []
             for t in range(args.num_steps):
                 action, log_prob, value = act(accelerator.tensor(next_obs, out=obs[t]))
@@ -377,7 +384,7 @@ def train(args: Args) -> dict[str, Any]:
                 next_obs, rewards[t], terminations, truncations, infos = envs.step(chosen)
                 dones[t] = terminations | truncations
                 cut = truncations & ~terminations
-                if cut.any():  # by the time limit. Such a game had a future, which is valued from its last frame
+                if cut.any():  # truncated by the time limit, so bootstrap from the final observation
                     last = np.stack([infos["final_obs"][i] if cut[i] else next_obs[i] for i in range(len(cut))])
                     rewards[t] += args.gamma * cut * act(accelerator.tensor(last))[2].cpu().numpy()
                 count.global_step += args.num_envs

@@ -3,7 +3,7 @@
     python ppo_procgen_lstm.py --env-id maze --distribution-mode memory
     torchrun --standalone --nproc-per-node 4 ppo_procgen_lstm.py --num-envs 256
 
-A minibatch is the whole rollouts of some games, replayed from the memory that they had at the rollout's start.
+A minibatch is the whole rollouts of some environments, replayed from the LSTM state (`memory`) that they began with.
 docs/ppo.md has the equations and all departures from the papers.
 """
 
@@ -31,54 +31,7 @@ from cleanrl_utils.run import Run
 
 @dataclass
 class Args:
-    # A `Free` flag does not change what the agent learns, and may change on a resume.
-    exp_name: Free[str] = Path(__file__).stem
-    """The experiment's name, used for the run folder and the model file."""
-    seed: int = 1
-    """Seeds the weights, actions, minibatches, levels and evaluation."""
-    torch_deterministic: Free[bool] = True
-    """Use only cuDNN's deterministic algorithms."""
-    cuda: Free[bool] = True
-    """Use a CUDA GPU when there is one."""
-    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
-    """Arithmetic for acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
-    compile: Free[bool] = False
-    """Compile the policy and the loss with torch.compile."""
-    cuda_graphs: Free[bool] = False
-    """Capture acting and updating as CUDA graphs."""
-    track: Free[bool] = False
-    """Mirror the run to Weights & Biases."""
-    wandb_project_name: Free[str] = "cleanRL"
-    """The wandb project."""
-    wandb_entity: Free[str | None] = None
-    """The wandb user or team."""
-    capture_video: Free[bool] = False
-    """Record occasional training episodes and the final evaluation under videos/."""
-    save_model: Free[bool] = False
-    """Save the weights at the end, then evaluate them."""
-    save_every: Free[int] = 0
-    """Steps between the models kept under snapshots/. 0: never."""
-    upload_model: Free[bool] = False
-    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
-    public: Free[bool] = False
-    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
-    hf_entity: Free[str] = ""
-    """The Hub user or organisation. Empty: the one logged in."""
-    load_model: str | None = None
-    """Start from the weights in this model file or run folder."""
-    transfer: bool = False
-    """Let --load-model come from any game or network, and load the tensors that fit."""
-    run_dir: Free[str | None] = None
-    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
-    resume: Free[str | None] = None
-    """Continue the run in this folder, with its own saved flags."""
-    checkpoint_minutes: Free[float] = 15
-    """Minutes between checkpoints. 0: only at a stop and at the end."""
-    eval_every: Free[int | None] = None
-    """Steps between evaluations. 0: never. None: 1,000,000 if levels are limited, else never."""
-    eval_episodes: Free[int] = 128
-    """Episodes per evaluation, on the training levels and again on held-out ones."""
-
+    # The environment
     env_id: str = "starpilot"
     """One of Procgen's 16 games."""
     distribution_mode: Literal["easy", "hard", "extreme", "memory", "exploration"] = "easy"
@@ -87,14 +40,16 @@ class Args:
     """How many levels to train on. 0: all."""
     start_level: int = 0
     """The first training level's id."""
+
+    # The algorithm
     total_timesteps: int = 25_000_000
-    """Agent steps in all games together, rounded down to whole rollouts."""
+    """Agent steps, summed over the environments, rounded down to whole rollouts."""
     learning_rate: float = 5e-4
-    """Adam's step size."""
+    """Adam's learning rate."""
     num_envs: int = 64
-    """Games played at once, over all ranks."""
+    """Parallel environments, over all ranks."""
     num_steps: int = 256
-    """Steps per game in a rollout."""
+    """Steps per environment in a rollout."""
     anneal_lr: bool = False
     """Lower the learning rate linearly to 0."""
     anneal_clip: bool = False
@@ -106,7 +61,7 @@ class Args:
     gae_lambda: float = 0.95
     """GAE's lambda."""
     num_minibatches: int = 8
-    """Minibatches per epoch, each of whole games."""
+    """Minibatches per epoch, each made of whole rollouts of some environments."""
     update_epochs: int = 3
     """Passes over each rollout."""
     norm_adv: bool = True
@@ -124,7 +79,7 @@ class Args:
     target_kl: float | None = None
     """Skip a rollout's remaining epochs once the approximate KL passes this."""
     network: Literal["impala", "cnn", "flat"] = "impala"
-    """The layers beneath the LSTM. flat: none, so that it reads the pixels."""
+    """The encoder before the LSTM. flat: none, so that the LSTM reads the pixels."""
     lstm_size: int = 256
     """The LSTM's units."""
     layer_norm: bool = False
@@ -133,6 +88,58 @@ class Args:
     """Multiplies the channels of IMPALA's convolutions."""
     pool_head: bool = False
     """Average IMPALA's last feature map over space in place of flattening it (arXiv:2503.05546)."""
+
+    # The seed and the initial weights
+    seed: int = 1
+    """Seeds the weights, actions, minibatches, levels and evaluation."""
+    load_model: str | None = None
+    """Start from the weights in this model file or run folder."""
+    transfer: bool = False
+    """Let --load-model come from any environment or network, and load the tensors whose shapes match."""
+
+    # Hardware. A `Free` flag does not change what the agent learns, and may change on a resume.
+    cuda: Free[bool] = True
+    """Use a CUDA GPU when there is one."""
+    torch_deterministic: Free[bool] = True
+    """Use only cuDNN's deterministic algorithms."""
+    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
+    """The floating-point precision of acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
+    compile: Free[bool] = False
+    """Compile the policy and the loss with torch.compile."""
+    cuda_graphs: Free[bool] = False
+    """Capture acting and updating as CUDA graphs."""
+
+    # Logging, evaluation and saving
+    exp_name: Free[str] = Path(__file__).stem
+    """The experiment's name, used for the run folder and the model file."""
+    track: Free[bool] = False
+    """Log to Weights & Biases too."""
+    wandb_project_name: Free[str] = "cleanRL"
+    """The wandb project."""
+    wandb_entity: Free[str | None] = None
+    """The wandb user or team."""
+    capture_video: Free[bool] = False
+    """Record occasional training episodes and the final evaluation under videos/."""
+    eval_every: Free[int | None] = None
+    """Steps between evaluations. 0: never. None: 1,000,000 if levels are limited, else never."""
+    eval_episodes: Free[int] = 128
+    """Episodes per evaluation, on the training levels and again on held-out ones."""
+    save_model: Free[bool] = False
+    """Save the weights at the end, then evaluate them."""
+    save_every: Free[int] = 0
+    """Steps between the models kept under snapshots/. 0: never."""
+    upload_model: Free[bool] = False
+    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
+    public: Free[bool] = False
+    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
+    hf_entity: Free[str] = ""
+    """The Hub user or organisation. Empty: the one logged in."""
+    run_dir: Free[str | None] = None
+    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
+    resume: Free[str | None] = None
+    """Continue the run in this folder, with its own saved flags."""
+    checkpoint_minutes: Free[float] = 15
+    """Minutes between checkpoints. 0: only at a stop and at the end."""
 
 
 def check(args: Args) -> None:
@@ -167,7 +174,7 @@ def check(args: Args) -> None:
 
 
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
-    """The games, one per seed: uint8 frames of (n, 64, 64, 3) and raw rewards, reset in the same step."""
+    """One environment per seed, with uint8 frames of (n, 64, 64, 3), raw rewards and same-step resets."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
     envs = procgen.ProcgenPool(args.env_id, seeds, args.distribution_mode, args.num_levels, args.start_level)
     return recorded(envs, video_name)
@@ -212,7 +219,7 @@ def impala(shape: tuple[int, ...], model_scale: int, pool_head: bool) -> list[nn
 
 
 def glorot(layers: list[nn.Module]) -> list[nn.Module]:
-    """OpenAI's first weights. With PyTorch's, little of a frame gets through the cell, and learning starts late."""
+    """OpenAI's initialisation. With PyTorch's, little of a frame gets through the cell, and learning starts late."""
     for layer in nn.Sequential(*layers).modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.xavier_uniform_(layer.weight)
@@ -245,17 +252,17 @@ def cnn(shape: tuple[int, ...], convolutions: list[tuple[int, ...]], units: int 
 
 
 def count_features(layers: list[nn.Module], shape: tuple[int, ...]) -> int:
-    with playing(network := nn.Sequential(*layers)):  # which leaves no trace in a batch norm or a random stream
+    with playing(network := nn.Sequential(*layers)):  # which changes no batch norm or random generator
         return network(torch.zeros(2, *shape).permute(0, 3, 1, 2)).shape[1]
 
 
 class LSTM(nn.Module):
-    """The cell of openai/baselines, plain or with layer normalisation. A memory is (games, 2, size): c, then h."""
+    """The cell of openai/baselines, plain or with layer normalisation. A memory is (envs, 2, size): c, then h."""
 
     def __init__(self, inputs: int, size: int, layer_norm: bool) -> None:
         super().__init__()
         self.sizes = inputs, size
-        self.fused = False  # whether cuDNN's cell stands in for the loop over a rollout, as it does while the two agree
+        self.fused = False  # whether cuDNN's LSTM replaces the loop over a rollout, as it does while the two agree
         self.from_input = nn.Linear(inputs, 4 * size, bias=False)
         self.from_hidden = Float32Linear(size, 4 * size, bias=False)
         self.bias = nn.Parameter(torch.zeros(4 * size))
@@ -270,7 +277,7 @@ class LSTM(nn.Module):
         return c, o.sigmoid() * self.cell_norm(c).tanh()
 
     def forward(self, x: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """For inputs of (games, steps, features): every step's h, and the memory after the last."""
+        """For inputs of (envs, steps, features): every step's h, and the memory after the last."""
         drives = self.input_norm(self.from_input(x)) + self.bias  # the part that need not wait for the step before
         if not torch.jit.is_scripting() and self.fused and x.shape[1] > 1:
             return fused_lstm(drives, firsts, memory, self.from_hidden.weight)
@@ -310,8 +317,8 @@ class Agent(nn.Module):
     def forward(self, obs: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Frames of (n, 64, 64, 3), from 0 to 255, to the log-probability of each action, the value and the memory.
 
-        The frames are the steps of the first game in `memory`, then as many of the second, and so on. `firsts` is
-        true where a frame opens an episode, and clears that game's memory.
+        The frames are the steps of the first environment in `memory`, then as many of the second, and so on.
+        `firsts` is true where a frame starts an episode, and clears that environment's memory.
         """
         features = self.network(obs.permute(0, 3, 1, 2) / self.divisor)  # already channels-last in memory
         by_game = (len(memory), -1)
@@ -325,7 +332,7 @@ def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
 
 
 def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
-    """How evaluation and `enjoy` play: by sampling, with a random stream and a memory for each game."""
+    """How evaluation and `enjoy` play: by sampling, with a random generator and a memory for each environment."""
     rngs = [np.random.default_rng(seed) for seed in seeds]
     memory = next(agent.parameters()).new_zeros(len(seeds), 2, args.lstm_size)
 
@@ -338,7 +345,7 @@ def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
 
 
 class Batch(NamedTuple):
-    """Rollouts of (games, steps), with their `firsts` and what the agent made of them at the time."""
+    """Rollouts of (envs, steps), with their `firsts` and the agent's outputs when it collected them."""
 
     obs: Tensor
     firsts: Tensor
@@ -358,7 +365,7 @@ class RewardScaler:
         self.mean, self.var, self.count = 0.0, 1.0, 1e-4
 
     def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
-        """For a rollout of (steps, games), or one step. Each step is scaled by the statistics up to that step."""
+        """For a rollout of (steps, envs), or one step. Each step is scaled by the statistics up to that step."""
         returns, variances = [], []
         for reward, done in zip(*np.atleast_2d(rewards, dones), strict=True):
             returns.append(self.gamma * self.returns + reward)
@@ -382,14 +389,14 @@ class RewardScaler:
 
 @torch.no_grad()
 def sample_actions(agent: nn.Module, obs: Tensor, firsts: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
-    """Actions, their log-probabilities, values and memory. The largest log-probability with Gumbel noise wins."""
+    """Actions, their log-probabilities, values and memory. Sampling uses the Gumbel-max trick."""
     log_probs, values, memory = agent(obs, firsts, memory)
     actions = (log_probs - torch.empty_like(log_probs).exponential_().log()).argmax(1)
     return actions, log_probs.gather(1, actions.unsqueeze(1)).squeeze(1), values, memory
 
 
 def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamma: float, lam: float) -> Tensor:
-    """Advantages of (steps, games). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
+    """Advantages of (steps, envs). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
     discounts = gamma * (1 - dones)
     next_values = torch.cat([values[1:], last_value.unsqueeze(0)])
     advantages = rewards + discounts * next_values - values  # the TD errors, until the loop adds the later ones
@@ -407,7 +414,7 @@ def normalize(advantages: Tensor) -> Tensor:
 
 
 def ppo_loss(agent: nn.Module, batch: Batch, memory: Tensor, clip_coef: Tensor, args: Args) -> dict[str, Tensor]:
-    """The loss, and the statistics that are logged. `memory` is that of the batch's games before their first step."""
+    """The loss, and the statistics that are logged. `memory` is the LSTM state before the batch's first step."""
     batch = Batch(*(x.flatten(0, 1) for x in batch))
     all_log_probs, values, _ = agent(batch.obs, batch.firsts, memory)
     log_ratio = all_log_probs.gather(1, batch.actions.unsqueeze(1)).squeeze(1) - batch.log_probs
@@ -490,13 +497,13 @@ def train(args: Args) -> dict[str, Any]:
 
         count = run.count
         while count.global_step < total_steps:
-            run.checkpoint()  # a stop during this iteration comes back here
+            run.checkpoint()  # a run that stops during this iteration resumes here
             unfuse_if_edited(agent.lstm, args.num_steps)
             remaining = 1 - count.global_step / total_steps
             learning_rate.fill_(args.learning_rate * (remaining if args.anneal_lr else 1))
             clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))
 
-            # Collect a rollout. Reading the actions is the one wait for the GPU.
+            # Collect a rollout. Reading the actions is the only GPU sync.
             steps, first_memory = [], memory
             for t in range(args.num_steps):
                 firsts[t] = next_firsts

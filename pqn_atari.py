@@ -30,82 +30,35 @@ from cleanrl_utils.run import Run
 
 @dataclass
 class Args:
-    # A `Free` flag does not change what the agent learns, and may change on a resume.
-    exp_name: Free[str] = Path(__file__).stem
-    """The experiment's name, used for the run folder and the model file."""
-    seed: int = 1
-    """Seeds the weights, exploration, sampling, games and evaluation."""
-    torch_deterministic: Free[bool] = True
-    """Use only cuDNN's deterministic algorithms."""
-    cuda: Free[bool] = True
-    """Use a CUDA GPU when there is one."""
-    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
-    """Arithmetic for acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
-    compile: Free[bool] = False
-    """Compile the policy and the loss with torch.compile."""
-    cuda_graphs: Free[bool] = False
-    """Capture acting and updating as CUDA graphs."""
-    track: Free[bool] = False
-    """Mirror the run to Weights & Biases."""
-    wandb_project_name: Free[str] = "cleanRL"
-    """The wandb project."""
-    wandb_entity: Free[str | None] = None
-    """The wandb user or team."""
-    capture_video: Free[bool] = False
-    """Record occasional training games and the final evaluation under videos/."""
-    save_model: Free[bool] = False
-    """Save the weights at the end, then evaluate them."""
-    save_every: Free[int] = 0
-    """Steps between the models kept under snapshots/. 0: never."""
-    upload_model: Free[bool] = False
-    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
-    public: Free[bool] = False
-    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
-    hf_entity: Free[str] = ""
-    """The Hub user or organisation. Empty: the one logged in."""
-    load_model: str | None = None
-    """Start from the weights in this model file or run folder."""
-    transfer: bool = False
-    """Let --load-model come from any game or network, and load the tensors that fit."""
-    run_dir: Free[str | None] = None
-    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
-    resume: Free[str | None] = None
-    """Continue the run in this folder, with its own saved flags."""
-    checkpoint_minutes: Free[float] = 15
-    """Minutes between checkpoints. 0: only at a stop and at the end."""
-    eval_every: Free[int] = 0
-    """Steps between evaluations. 0: never."""
-    eval_episodes: Free[int] = 10
-    """Whole games per evaluation."""
-    eval_epsilon: Free[float] = 0.05
-    """The chance of a random action in evaluation."""
-
+    # The environment
     env_id: str = "BreakoutNoFrameskip-v4"
     """The game: Pong or PongNoFrameskip-v4, or ALE/Pong-v5 for sticky actions."""
     env_backend: Literal["envpool", "gymnasium"] = "envpool"
-    """EnvPool's threads, or the wrappers of make_env. An edited make_env always gets the wrappers."""
+    """EnvPool's threads, or the wrappers of make_env. An edited make_env always runs on gymnasium."""
     episodic_life: bool = True
-    """End the learning episode at a lost life. Logged scores are always those of whole games."""
+    """Treat a lost life as terminal. Logged scores are always those of whole games."""
     clip_rewards: bool = True
-    """Learn from the sign of each reward."""
+    """Clip each reward to its sign."""
     fire_reset: bool = True
-    """Press FIRE to start each learning episode, where the game has it."""
+    """Press FIRE after each reset, in games that have that action."""
     noop_max: int = 30
-    """Start each game with a random number of idle frames, up to this. 0: always start alike."""
+    """Start each game with a random number of no-op frames, up to this. 0: always the same start."""
     full_action_space: bool = False
-    """Offer all the actions that the emulator allows, usually 18, in place of those that the game uses."""
+    """Use all the emulator's actions, usually 18, in place of the game's minimal set."""
     max_episode_frames: int = 108_000
-    """Cut a game after this many frames. The default is 30 minutes."""
+    """Truncate a game after this many frames. The default is 30 minutes."""
     grey_first: bool = True
-    """Make frames grey before the maximum of two, as EnvPool does. Models of CleanRL know the other order."""
+    """Convert frames to grey before the maximum of two, as EnvPool does. CleanRL uses the other order."""
+
+    # The algorithm
     num_envs: int = 8
-    """Games played at once."""
+    """Parallel environments."""
     total_timesteps: int = 10_000_000
-    """Agent steps in all games together, rounded down to whole rollouts. A step is 4 frames."""
+    """Agent steps, summed over the environments, rounded down to whole rollouts. A step is 4 frames."""
     learning_rate: float = 2.5e-4
-    """RAdam's step size."""
+    """RAdam's learning rate."""
     num_steps: int = 128
-    """Steps per game in a rollout."""
+    """Steps per environment in a rollout."""
     anneal_lr: bool = True
     """Lower the learning rate linearly to 0."""
     gamma: float = 0.99
@@ -121,17 +74,71 @@ class Args:
     end_e: float = 0.01
     """Epsilon once it has been annealed."""
     exploration_fraction: float = 0.10
-    """The share of --total-timesteps over which epsilon is annealed."""
+    """The fraction of --total-timesteps over which epsilon is annealed."""
     q_lambda: float = 0.65
-    """How far targets follow the rollout's own rewards. 0: one step."""
+    """The lambda of the Q(lambda) returns. 0: one-step targets."""
     model_scale: float = 1
     """Multiplies the width of every layer."""
     channel_norm: bool = False
     """Normalise each pixel's channels, as the authors do, in place of whole feature maps."""
     frame_differences: bool = False
-    """Feed the network what moved: each earlier frame less the newest, and the newest less its mean."""
+    """Feed the network each earlier frame minus the newest, and the newest minus its mean."""
     head_gain: float = 2**0.5
-    """The scale of the last layer's first weights. A small one starts all values near 0."""
+    """The scale of the last layer's initial weights. A small one starts all values near 0."""
+
+    # The seed and the initial weights
+    seed: int = 1
+    """Seeds the weights, exploration, sampling, environments and evaluation."""
+    load_model: str | None = None
+    """Start from the weights in this model file or run folder."""
+    transfer: bool = False
+    """Let --load-model come from any environment or network, and load the tensors whose shapes match."""
+
+    # Hardware. A `Free` flag does not change what the agent learns, and may change on a resume.
+    cuda: Free[bool] = True
+    """Use a CUDA GPU when there is one."""
+    torch_deterministic: Free[bool] = True
+    """Use only cuDNN's deterministic algorithms."""
+    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
+    """The floating-point precision of acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
+    compile: Free[bool] = False
+    """Compile the policy and the loss with torch.compile."""
+    cuda_graphs: Free[bool] = False
+    """Capture acting and updating as CUDA graphs."""
+
+    # Logging, evaluation and saving
+    exp_name: Free[str] = Path(__file__).stem
+    """The experiment's name, used for the run folder and the model file."""
+    track: Free[bool] = False
+    """Log to Weights & Biases too."""
+    wandb_project_name: Free[str] = "cleanRL"
+    """The wandb project."""
+    wandb_entity: Free[str | None] = None
+    """The wandb user or team."""
+    capture_video: Free[bool] = False
+    """Record occasional training episodes and the final evaluation under videos/."""
+    eval_every: Free[int] = 0
+    """Steps between evaluations. 0: never."""
+    eval_episodes: Free[int] = 10
+    """Episodes per evaluation. Each is a whole game, with all its lives."""
+    eval_epsilon: Free[float] = 0.05
+    """The probability of a random action in evaluation."""
+    save_model: Free[bool] = False
+    """Save the weights at the end, then evaluate them."""
+    save_every: Free[int] = 0
+    """Steps between the models kept under snapshots/. 0: never."""
+    upload_model: Free[bool] = False
+    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
+    public: Free[bool] = False
+    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
+    hf_entity: Free[str] = ""
+    """The Hub user or organisation. Empty: the one logged in."""
+    run_dir: Free[str | None] = None
+    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
+    resume: Free[str | None] = None
+    """Continue the run in this folder, with its own saved flags."""
+    checkpoint_minutes: Free[float] = 15
+    """Minutes between checkpoints. 0: only at a stop and at the end."""
 
 
 def check(args: Args) -> None:
@@ -161,7 +168,7 @@ def check(args: Args) -> None:
 def make_env(
     env_id: str, seed: int, idx: int, capture_video: bool, run_name: str, protocol: atari.Protocol = atari.STANDARD
 ) -> Callable[[], gym.Env]:
-    """One preprocessed game. Add your own wrappers here."""
+    """One preprocessed environment. Add your own wrappers here."""
 
     def thunk() -> gym.Env:
         from stable_baselines3.common import atari_wrappers as wrappers
@@ -192,7 +199,7 @@ def make_env(
 
 
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
-    """The games, one per seed: uint8 stacks of (n, 4, 84, 84) that reset in the same step."""
+    """One environment per seed. They give uint8 frame stacks of (n, 4, 84, 84), and reset in the same step."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
     protocol, name = atari.Protocol.of(vars(args)), video_name or ""
     thunks = [make_env(args.env_id, seed, i, bool(name), name, protocol) for i, seed in enumerate(seeds)]
@@ -248,8 +255,8 @@ def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
 
 
 def make_policy(args: Args, q_network: nn.Module, seeds: list[int]) -> Policy:
-    """How evaluation and `enjoy` play: epsilon-greedily, with a random stream for each game."""
-    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the game itself uses `seed` alone
+    """How evaluation and `enjoy` play: epsilon-greedily, with a random generator for each environment."""
+    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the environment itself uses `seed` alone
 
     def policy(obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
         q_values = q_network(obs)
@@ -275,10 +282,10 @@ def linear_schedule(start: float, end: float, duration: float, step: int) -> flo
 def q_lambda_targets(
     rewards: np.ndarray, terminals: np.ndarray, dones: np.ndarray, next_values: np.ndarray, gamma: float, lam: float
 ) -> np.ndarray:
-    """Targets of (steps, games). `next_values[t]` is the best action's value in the frame that step t led to.
+    """Targets of (steps, envs). `next_values[t]` is the best action's value in the observation after step t.
 
-    A terminal step (a lost life, or game over) has no future. A step that is done but not terminal met the time
-    limit: it has one, but the rollout does not show it.
+    A terminal step (a lost life, or game over) does not bootstrap. A step that is done but not terminal was
+    truncated by the time limit, and bootstraps from its final observation alone.
     """
     discounts = np.float32(gamma) * ~terminals
     targets = rewards + discounts * next_values  # of one step, until the loop adds the later ones
@@ -332,11 +339,11 @@ def train(args: Args) -> dict[str, Any]:
 
         count, exploration_steps = run.count, args.exploration_fraction * args.total_timesteps
         while count.global_step < total_steps:
-            run.checkpoint()  # a stop during this iteration comes back here
+            run.checkpoint()  # a run that stops during this iteration resumes here
             learning_rate = args.learning_rate * (1 - count.global_step / total_steps if args.anneal_lr else 1)
             accelerator.set_learning_rate(optimizer, learning_rate)
 
-            # Collect a rollout, epsilon-greedily. Reading the values is the one wait for the GPU.
+            # Collect a rollout, epsilon-greedily. Reading the values is the only GPU sync.
             for t in range(args.num_steps):
                 q_values = action_values(accelerator.tensor(next_obs, out=obs[t])).cpu().numpy()
                 epsilon = linear_schedule(args.start_e, args.end_e, exploration_steps, count.global_step)
@@ -348,7 +355,7 @@ def train(args: Args) -> dict[str, Any]:
                 accelerator.release_cores()
                 next_obs, rewards[t], terminals[t], truncations, infos = envs.step(actions[t])
                 dones[t] = terminals[t] | truncations
-                if truncations.any():  # `next_obs` opens a new game there, so the old one's last frame is valued now
+                if truncations.any():  # `next_obs` starts a new episode, so evaluate the final observation now
                     last = np.stack(
                         [infos["final_obs"][i] if cut else next_obs[i] for i, cut in enumerate(truncations)]
                     )

@@ -34,82 +34,33 @@ from cleanrl_utils.run import Run
 
 @dataclass
 class Args:
-    # A `Free` flag does not change what the agent learns, and may change on a resume.
-    exp_name: Free[str] = Path(__file__).stem
-    """The experiment's name, used for the run folder and the model file."""
-    seed: int = 1
-    """Seeds the weights, exploration, sampling, games and evaluation."""
-    torch_deterministic: Free[bool] = True
-    """Use only cuDNN's deterministic algorithms."""
-    cuda: Free[bool] = True
-    """Use a CUDA GPU when there is one."""
-    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
-    """Arithmetic for acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
-    compile: Free[bool] = False
-    """Compile the policy and the loss with torch.compile."""
-    cuda_graphs: Free[bool] = False
-    """Capture acting and updating as CUDA graphs."""
-    track: Free[bool] = False
-    """Mirror the run to Weights & Biases."""
-    wandb_project_name: Free[str] = "cleanRL"
-    """The wandb project."""
-    wandb_entity: Free[str | None] = None
-    """The wandb user or team."""
-    capture_video: Free[bool] = False
-    """Record occasional training games and the final evaluation under videos/."""
-    save_model: Free[bool] = False
-    """Save the weights at the end, then evaluate them."""
-    save_every: Free[int] = 0
-    """Steps between the models kept under snapshots/. 0: never."""
-    upload_model: Free[bool] = False
-    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
-    public: Free[bool] = False
-    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
-    hf_entity: Free[str] = ""
-    """The Hub user or organisation. Empty: the one logged in."""
-    load_model: str | None = None
-    """Start from the weights in this model file or run folder."""
-    transfer: bool = False
-    """Let --load-model come from any game or network, and load the tensors that fit."""
-    run_dir: Free[str | None] = None
-    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
-    resume: Free[str | None] = None
-    """Continue the run in this folder, with its own saved flags."""
-    checkpoint_minutes: Free[float] = 15
-    """Minutes between checkpoints. 0: only at a stop and at the end."""
-    log_every: Free[int] = 1000
-    """Steps between logged losses. Each log waits for the GPU."""
-    eval_every: Free[int] = 0
-    """Steps between evaluations. 0: never."""
-    eval_episodes: Free[int] = 10
-    """Whole games per evaluation."""
-    eval_epsilon: Free[float] = 0.001
-    """The chance of a random action in evaluation, which has the noise off."""
-
+    # The environment
     env_id: str = "BreakoutNoFrameskip-v4"
     """The game: Pong or PongNoFrameskip-v4, or ALE/Pong-v5 for sticky actions."""
     env_backend: Literal["envpool", "gymnasium"] = "envpool"
-    """EnvPool's threads, or the wrappers of make_env. An edited make_env always gets the wrappers."""
+    """EnvPool's threads, or the wrappers of make_env. An edited make_env always runs on gymnasium."""
     episodic_life: bool = True
-    """End the learning episode at a lost life. Logged scores are always those of whole games."""
+    """Treat a lost life as terminal. Logged scores are always those of whole games."""
     clip_rewards: bool = True
-    """Learn from the sign of each reward."""
+    """Clip each reward to its sign."""
     fire_reset: bool = True
-    """Press FIRE to start each learning episode, where the game has it."""
+    """Press FIRE after each reset, in games that have that action."""
     noop_max: int = 30
-    """Start each game with a random number of idle frames, up to this. 0: always start alike."""
+    """Start each game with a random number of no-op frames, up to this. 0: always the same start."""
     full_action_space: bool = False
-    """Offer all the actions that the emulator allows, usually 18, in place of those that the game uses."""
+    """Use all the emulator's actions, usually 18, in place of the game's minimal set."""
     max_episode_frames: int = 108_000
-    """Cut a game after this many frames. The default is 30 minutes."""
+    """Truncate a game after this many frames. The default is 30 minutes."""
     grey_first: bool = True
-    """Make frames grey before the maximum of two, as EnvPool does. Models of CleanRL know the other order."""
+    """Convert frames to grey before the maximum of two, as EnvPool does. CleanRL uses the other order."""
+
+    # The algorithm
     num_envs: int = 8
-    """Games played at once. The number of updates does not depend on it."""
+    """Parallel environments. The number of updates does not depend on it."""
     total_timesteps: int = 10_000_000
-    """Agent steps in all games together. A step is 4 frames."""
+    """Agent steps, summed over the environments. A step is 4 frames."""
     learning_rate: float = 6.25e-5
-    """Adam's step size."""
+    """Adam's learning rate."""
     adam_eps: float = 1.5e-4
     """Added to Adam's denominator."""
     max_grad_norm: float | None = None
@@ -129,7 +80,7 @@ class Args:
     end_e: float = 0.01
     """With --no-noisy only: epsilon once it has been annealed."""
     exploration_fraction: float = 0.10
-    """With --no-noisy only: the share of --total-timesteps over which epsilon is annealed."""
+    """With --no-noisy only: the fraction of --total-timesteps over which epsilon is annealed."""
     learning_starts: int = 80_000
     """Steps before the first update."""
     train_frequency: int = 4
@@ -144,27 +95,83 @@ class Args:
     noisy: bool = True
     """Explore by learned noise on the weights, in place of epsilon."""
     noisy_std: float = 0.5
-    """The scale of that noise at the start."""
+    """The initial scale of that noise."""
     dueling: bool = True
     """Add up separate streams for the state's value and the actions' advantages."""
     double_q: bool = True
-    """Choose the next action with the Q-network, and value it with the target network."""
+    """Double DQN: the Q-network chooses the next action, and the target network evaluates it."""
     distributional: bool = True
     """Learn a distribution of returns. Otherwise its mean, by the Huber loss."""
     n_atoms: int = 51
-    """The number of returns that a distribution is over."""
+    """The number of atoms in a distribution's support."""
     v_min: float = -10
-    """The lowest of those returns."""
+    """The lowest return in the support."""
     v_max: float = 10
-    """The highest of those returns."""
+    """The highest return in the support."""
     n_step: int = 3
     """Rewards summed before bootstrapping."""
     prioritized_replay_alpha: float = 0.5
-    """Transitions are drawn in proportion to their loss to this power. 0: uniformly."""
+    """Transitions are sampled in proportion to their loss to this power. 0: uniformly."""
     prioritized_replay_beta: float = 0.4
-    """How far importance weights undo that at the first step. It rises to 1 by the last."""
+    """The exponent of the importance-sampling weights at the first step. It rises to 1 by the last."""
     prioritized_replay_eps: float = 1e-6
-    """Added to each loss, so that every transition can be drawn."""
+    """Added to each loss, so that every transition can be sampled."""
+
+    # The seed and the initial weights
+    seed: int = 1
+    """Seeds the weights, exploration, sampling, environments and evaluation."""
+    load_model: str | None = None
+    """Start from the weights in this model file or run folder."""
+    transfer: bool = False
+    """Let --load-model come from any environment or network, and load the tensors whose shapes match."""
+
+    # Hardware. A `Free` flag does not change what the agent learns, and may change on a resume.
+    cuda: Free[bool] = True
+    """Use a CUDA GPU when there is one."""
+    torch_deterministic: Free[bool] = True
+    """Use only cuDNN's deterministic algorithms."""
+    precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
+    """The floating-point precision of acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
+    compile: Free[bool] = False
+    """Compile the policy and the loss with torch.compile."""
+    cuda_graphs: Free[bool] = False
+    """Capture acting and updating as CUDA graphs."""
+
+    # Logging, evaluation and saving
+    exp_name: Free[str] = Path(__file__).stem
+    """The experiment's name, used for the run folder and the model file."""
+    log_every: Free[int] = 1000
+    """Steps between logged losses. Each log waits for the GPU."""
+    track: Free[bool] = False
+    """Log to Weights & Biases too."""
+    wandb_project_name: Free[str] = "cleanRL"
+    """The wandb project."""
+    wandb_entity: Free[str | None] = None
+    """The wandb user or team."""
+    capture_video: Free[bool] = False
+    """Record occasional training episodes and the final evaluation under videos/."""
+    eval_every: Free[int] = 0
+    """Steps between evaluations. 0: never."""
+    eval_episodes: Free[int] = 10
+    """Episodes per evaluation. Each is a whole game, with all its lives."""
+    eval_epsilon: Free[float] = 0.001
+    """The probability of a random action in evaluation, where the noise is off."""
+    save_model: Free[bool] = False
+    """Save the weights at the end, then evaluate them."""
+    save_every: Free[int] = 0
+    """Steps between the models kept under snapshots/. 0: never."""
+    upload_model: Free[bool] = False
+    """Push the model to a private repository on the Hugging Face Hub. Implies --save-model."""
+    public: Free[bool] = False
+    """Let anyone see the upload: the model, flags, curves, script and the modules that it imports."""
+    hf_entity: Free[str] = ""
+    """The Hub user or organisation. Empty: the one logged in."""
+    run_dir: Free[str | None] = None
+    """The run's folder, continued if it holds a checkpoint. None: a new one under runs/."""
+    resume: Free[str | None] = None
+    """Continue the run in this folder, with its own saved flags."""
+    checkpoint_minutes: Free[float] = 15
+    """Minutes between checkpoints. 0: only at a stop and at the end."""
 
 
 def check(args: Args) -> None:
@@ -202,7 +209,7 @@ def check(args: Args) -> None:
 def make_env(
     env_id: str, seed: int, idx: int, capture_video: bool, run_name: str, protocol: atari.Protocol = atari.STANDARD
 ) -> Callable[[], gym.Env]:
-    """One preprocessed game. Add your own wrappers here."""
+    """One preprocessed environment. Add your own wrappers here."""
 
     def thunk() -> gym.Env:
         from stable_baselines3.common import atari_wrappers as wrappers
@@ -233,7 +240,7 @@ def make_env(
 
 
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
-    """The games, one per seed: uint8 stacks of (n, 4, 84, 84) that reset in the same step."""
+    """One environment per seed. They give uint8 frame stacks of (n, 4, 84, 84), and reset in the same step."""
     seeds = seeds or seeding.derive(args.seed, args.num_envs, "training")
     protocol, name = atari.Protocol.of(vars(args)), video_name or ""
     thunks = [make_env(args.env_id, seed, i, bool(name), name, protocol) for i, seed in enumerate(seeds)]
@@ -247,7 +254,7 @@ def signed_root(x: Tensor, out: Tensor | None = None) -> Tensor:
 class NoisyLinear(nn.Module):
     """A linear layer with factorised Gaussian noise (Fortunato et al., arXiv:1706.10295). In evaluation it has none."""
 
-    noise: Tensor  # a number for each output, then one for each input; in `explore`, a row of them for each game
+    noise: Tensor  # one number per output, then one per input; in `explore`, such a row per environment
 
     def __init__(self, inputs: int, outputs: int, std: float) -> None:
         super().__init__()
@@ -264,8 +271,8 @@ class NoisyLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return F.linear(x, self.weight_mu, self.bias_mu)
-        if self.noise.dim() == 2:  # the same sum as below, without a matrix of weights for each game
-            by_game = [len(x)] + [1] * (x.dim() - 2) + [-1]  # the games are the first axis of any `x`
+        if self.noise.dim() == 2:  # the same sum as below, without a weight matrix per environment
+            by_game = [len(x)] + [1] * (x.dim() - 2) + [-1]  # the first axis is the environment
             per_output, per_input = self.noise.view(by_game).split_with_sizes(self.weight_mu.shape, -1)
             noise = per_output * F.linear(x * per_input, self.weight_sigma, self.bias_sigma)
             return F.linear(x, self.weight_mu, self.bias_mu) + noise
@@ -280,7 +287,7 @@ class QNetwork(nn.Module):
     def __init__(
         self, envs: Any, network: str, hidden_size: int, linear: Any, dueling: bool, support: Tensor | None
     ) -> None:
-        """`support` has the evenly spaced returns that distributions are over, if there are any."""
+        """`support` has the evenly spaced atoms of the return distribution, if there is one."""
         super().__init__()
         convolutions = {  # channels, kernel and stride
             "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],
@@ -332,8 +339,8 @@ def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
 
 
 def make_policy(args: Args, q_network: nn.Module, seeds: list[int]) -> Policy:
-    """How evaluation and `enjoy` play: epsilon-greedily, with a random stream for each game."""
-    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the game itself uses `seed` alone
+    """How evaluation and `enjoy` play: epsilon-greedily, with a random generator for each environment."""
+    rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the environment itself uses `seed` alone
 
     def policy(obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
         q_values = q_network(obs)
@@ -347,7 +354,7 @@ def make_policy(args: Args, q_network: nn.Module, seeds: list[int]) -> Policy:
 
 
 def explore(q_network: nn.Module, obs: Tensor) -> Tensor:
-    """The values of the actions, under new noise for each game. Games that shared a draw would play alike."""
+    """Q-values under new noise for each environment. With shared noise, they would all act alike."""
     noise = {
         f"{name}.noise": signed_root(torch.randn(len(obs), len(layer.noise), device=obs.device))
         for name, layer in q_network.named_modules()
@@ -362,13 +369,13 @@ class Batch(NamedTuple):
     rewards: Tensor  # discounted and summed over up to n steps
     discounts: Tensor  # the weight of the value of `next_obs`: gamma ** steps, or 0 after a lost life
     next_obs: Tensor
-    weights: Tensor  # of importance, which undo the bias of drawing by priority
+    weights: Tensor  # importance-sampling weights, which correct for the priorities
 
 
 class ReplayBuffer:
     """Prioritised replay that stores each frame once; a transition holds the ids of its frames.
 
-    Transitions are added one per game, so the one that follows id `i` in the same game is `i + num_envs`.
+    Transitions are added one per environment, so the successor of id `i` is `i + num_envs`.
     """
 
     def __init__(self, args: Args, obs_shape: Any, device: torch.device) -> None:
@@ -378,10 +385,10 @@ class ReplayBuffer:
         self.steps = Ring(args.buffer_size - args.buffer_size % args.num_envs, np.dtype(fields))
         self.priorities = PriorityRing(self.steps.capacity)  # by the same ids; 0 for those that cannot be sampled
         self.alpha, self.eps, self.max_priority = args.prioritized_replay_alpha, args.prioritized_replay_eps, 1.0
-        # The oldest stacks reach `depth` frames back. A tiny buffer also needs room for every step being cut.
+        # The oldest stacks reach `depth` frames back. A tiny buffer also needs room for every step being truncated.
         frames = max(args.buffer_size + depth * args.num_envs, 2 * (args.n_step + depth + 1) * args.num_envs)
         self.frames = FrameRing(frames, tuple(frame_shape), device)
-        self.stacks = np.zeros((args.num_envs, depth), np.int64)  # the frame ids of each game's current observation
+        self.stacks = np.zeros((args.num_envs, depth), np.int64)  # the frame ids of the current observations
         self.oldest = 0  # the first transition whose frames are all still there
 
     def __len__(self) -> int:
@@ -389,7 +396,7 @@ class ReplayBuffer:
         return max(0, self.steps.count - (self.n_step - 1) * self.num_envs - self.oldest)
 
     def begin(self, obs: np.ndarray) -> Tensor:
-        """Start new games, to which no transition leads from the earlier ones. Returns `obs`, where the frames are."""
+        """Start new episodes, to which no stored transition leads. Returns `obs` on the frames' device."""
         stacks = self.frames.upload(obs)
         self.stacks[:] = self.frames.append(stacks[:, -1])[:, None]
         self._drop_overwritten()
@@ -398,9 +405,9 @@ class ReplayBuffer:
     def add(self, actions: Any, rewards: Any, terminations: Any, truncations: Any, next_obs: Any, infos: Any) -> Tensor:
         """Store one vector step. Where an episode ended, `next_obs` is the start of the next one.
 
-        Returns `next_obs`, where the frames are, so that acting needs no upload of its own.
+        Returns `next_obs` on the frames' device, so that acting needs no upload of its own.
         """
-        cut = (truncations & ~terminations).nonzero()[0]  # a time limit bootstraps from its true last frame
+        cut = (truncations & ~terminations).nonzero()[0]  # these bootstrap from the final observation
         stacks = self.frames.upload(np.stack([*next_obs, *infos["final_obs"][cut]]) if len(cut) else next_obs)
         frame_ids = self.frames.append(stacks[:, -1])
         newest = frame_ids[: self.num_envs]
@@ -574,7 +581,7 @@ def train(args: Args) -> dict[str, Any]:
             actions = np.where(np.random.random(args.num_envs) < epsilon, at_random, best)
             count.global_step += args.num_envs
 
-            # Make the updates that these steps are owed. A GPU works through them while the games step.
+            # Make the updates that are due. A GPU works through them while the environments step.
             learning_steps = count.global_step - args.learning_starts
             owed = learning_steps // args.train_frequency - count.gradient_steps
             beta = linear_schedule(args.prioritized_replay_beta, 1, args.total_timesteps, count.global_step)
@@ -594,7 +601,7 @@ def train(args: Args) -> dict[str, Any]:
             obs = replay.add(actions, rewards, terminations, truncations, next_obs, infos)
             run.lap("environments")
 
-            # Choose the next actions. They and the losses are the one wait for the GPU.
+            # Choose the next actions. Reading them and the losses is the only GPU sync.
             best, losses = accelerator.arrays((greedy(accelerator.tensor(obs)), losses))
             run.lap("acting")
             if losses is not None:

@@ -1,4 +1,4 @@
-"""Keeps our Atari-100k scores in docs/results/atari_100k.csv, and makes the manual's tables and figure of them.
+"""Keeps our Atari-100k scores in docs/results/atari_100k.csv, and makes the manual's table and figure of them.
 
 A row is never replaced, so that no run is repeated for its score.
 """
@@ -18,9 +18,8 @@ from benchmarks import scripts
 from cleanrl_utils import cli, config, scores
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import require
-from cleanrl_utils.report import _baselines, figures
-from cleanrl_utils.report.tables import AGGREGATES, write_csv
-from cleanrl_utils.scores import stats
+from cleanrl_utils.report import baselines, figures
+from cleanrl_utils.report.tables import write_csv
 from cleanrl_utils.storage import layout
 from cleanrl_utils.system import markdown
 
@@ -68,20 +67,18 @@ def record(study: Path, path: Path) -> None:
 
 
 def agents(rows: list[Row]) -> dict[str, Scores]:
-    """Ours and the published agents, on the games that ours has played."""
+    """Ours and the published DER, on the games that ours has played."""
     ours: Scores = {}
     for row in rows:
         ours.setdefault(row["game"], []).append(row["score"])
-    (source,) = (source for source in _baselines.sources() if source.is_evaluation)
-    return {OURS: ours} | {
-        DOPAMINE if name == "DER" else name: {game: source.points(name, game.lower())[100_000] for game in ours}
-        for name in source.agents
-    }
+    (results,) = (source.results for source in baselines.sources() if source.is_evaluation)
+    returns = results.set_index(["agent", "game"]).returns
+    published = {PAPER: PAPER, DOPAMINE: "DER"}
+    return {OURS: ours} | {name: {game: returns[key, game.lower()] for game in ours} for name, key in published.items()}
 
 
 def normalized(agent: Scores) -> list[np.ndarray]:
-    bounds = [scores.ATARI[atari_game(game).rom] for game in agent]
-    return [(np.array(runs) - low) / (high - low) for runs, (low, high) in zip(agent.values(), bounds, strict=True)]
+    return [np.array([scores.normalized(score, game) for score in runs]) for game, runs in agent.items()]
 
 
 def games_table(found: dict[str, Scores], rows: list[Row]) -> str:
@@ -96,27 +93,6 @@ def games_table(found: dict[str, Scores], rows: list[Row]) -> str:
         for game in found[OURS]
     ]
     return markdown.table(["Game", *names, "Nine tenths of Dopamine's runs", "Our commit"], body)
-
-
-def aggregates_table(found: dict[str, Scores]) -> str:
-    body = [
-        [name, *(f"{aggregate(normalized(agent)):.3f}" for aggregate in AGGREGATES.values())]
-        for name, agent in found.items()
-    ]
-    rng = np.random.default_rng(0)
-    studies = [rng.choice(runs, (stats.RESAMPLES, 1)) for runs in normalized(found[DOPAMINE])]
-    ranges = [np.percentile(aggregate(studies), NINE_TENTHS) for aggregate in AGGREGATES.values()]
-    body.append([f"{DOPAMINE}, one run a game", *(f"{low:.3f} to {high:.3f}" for low, high in ranges)])
-    return markdown.table([f"On {len(found[OURS])} games", *AGGREGATES], body)
-
-
-def manual(rows: list[Row]) -> list[str]:
-    """The paragraphs of docs/atari-100k.md that follow from the record."""
-    found, minutes = agents(rows), [float(row["minutes"]) for row in rows]
-    hours, median = sum(minutes) / 60, np.median(minutes)
-    time = f"The {len(rows)} runs trained for {hours:.1f} hours in all, and a median of {median:.0f} minutes each."
-    is_whole = len(found[OURS]) == len(scores.SUITES["atari-100k"])  # some of the games would give another aggregate
-    return [*([aggregates_table(found)] if is_whole else []), games_table(found, rows), time]
 
 
 def draw(found: dict[str, Scores], path: Path) -> None:
@@ -144,7 +120,7 @@ def main() -> None:
     if study := parser.parse_args().study:
         record(study, RESULTS)
         draw(agents(read(RESULTS)), FIGURE)
-    print(*manual(read(RESULTS)), sep="\n\n")
+    print(games_table(agents(read(RESULTS)), read(RESULTS)))
 
 
 if __name__ == "__main__":

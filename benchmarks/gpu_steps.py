@@ -1,10 +1,9 @@
-"""The steps of the GPU check, in their order. Each trains a script on its real game, and returns its finding or raises.
+"""The steps of the GPU check, in their order. Each trains a script for real, and returns its finding or raises.
 
 They apply to every script of `scripts.names()`. `python -m benchmarks.gpu_steps DEVICE NAME` runs one, in this folder.
 """
 
 import contextlib
-import functools
 import importlib.util
 import json
 import os
@@ -18,6 +17,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -27,14 +27,12 @@ import numpy as np
 import torch
 
 from benchmarks import measure, pretend_gpu, scripts, speed
-from benchmarks.measure import check
-from benchmarks.quick_fill import RECORDED_STEPS, Looping
-from cleanrl_utils import benchmark, cli, distributed
-from cleanrl_utils.accelerate import cuda_graphs, transfer
+from cleanrl_utils import benchmark, distributed
+from cleanrl_utils.accelerate import cuda_graphs, gpu
 from cleanrl_utils.errors import Stopped
 from cleanrl_utils.ring import FrameRing
 from cleanrl_utils.run import Run
-from cleanrl_utils.storage import csv_logs, layout, serialization
+from cleanrl_utils.storage import checkpoint, csv_logs, layout
 from cleanrl_utils.system import machine
 from cleanrl_utils.system.console import first_line
 
@@ -46,16 +44,10 @@ FIRST = ["dqn", "ppo", "pqn"]  # whose speed matters most
 
 
 class Step(NamedTuple):
-    kind: str
-    subject: str
+    name: str
     run: Callable[[], str]
     limit: float  # seconds
-    table: str = "checks"
-    needs: str = ""  # the kind of an earlier step, whose failure this one would only repeat
-
-    @property
-    def name(self) -> str:
-        return f"{self.subject}: {self.kind}"
+    is_timing: bool = False  # its figure is held against nothing, so it never passes
 
 
 class NotJudged(Exception):
@@ -77,7 +69,7 @@ def train(script: ModuleType, args: Any, captured: bool = True) -> SimpleNamespa
 
     def graphed(function: Any, device: torch.device) -> Any:
         graphs.append(make_graphed(function, device))
-        return graphs[-1] if captured else lambda *inputs: function(*transfer.deliver(inputs, device))
+        return graphs[-1] if captured else lambda *inputs: function(*gpu.upload_all(inputs, device))
 
     with mock.patch.object(Run, "make_network", make_network), mock.patch.object(cuda_graphs, "Graphed", graphed):
         try:
@@ -85,11 +77,11 @@ def train(script: ModuleType, args: Any, captured: bool = True) -> SimpleNamespa
         except Stopped as stop:
             if stop.exit_code != 128 + signal.SIGUSR1:  # which is how `learning` ends a run
                 raise
-    check(bool(graphs) == (args.cuda_graphs and args.cuda), "nothing was captured")
+    assert bool(graphs) == (args.cuda_graphs and args.cuda), "nothing was captured"
     for graph in graphs:
-        check(not graph.cause, f"{graph.function.__name__} lost its graph: it {graph.cause}")
+        assert not graph.cause, f"{graph.function.__name__} lost its graph: it {graph.cause}"
     if hasattr(seen.network, "lstm"):
-        check(seen.network.lstm.fused == args.cuda, "cuDNN's LSTM gives other results than the script's cell")
+        assert seen.network.lstm.fused == args.cuda, "cuDNN's LSTM gives other results than the script's cell"
     seen.weights, seen.count = flat_weights(seen.network), vars(seen.run.count)
     seen.episodes = [row[:3] for row in csv_logs.read(seen.run.path / layout.EPISODES).tolist()]
     return seen
@@ -103,39 +95,17 @@ def uncaptured(script: ModuleType, **settings: Any) -> SimpleNamespace:
     return brief(script, "eager", captured=False, cuda_graphs=True, **settings)
 
 
-def timed(algorithm: str, is_rehearsal: bool, is_trial: bool = False, **mode: Any) -> str:
-    """As `speed.py` times it. A trial only compiles, so that the timed run finds its kernels in torch's cache."""
-    script, work = scripts.load(speed.SCRIPTS[algorithm]), speed.workload(algorithm, "cuda")
-    work = replace(work, windows=1) if is_trial else work.past_the_checks() if mode.get("cuda_graphs") else work
-    args = cli.parse(script.Args, [*map(str, speed.our_command(work)[1:] + work.flags), "--run-dir", "run"])
-    if is_rehearsal:
-        args, work = replace(args, **scripts.flags_of(script, **scripts.BRIEF)), speed.Workload(algorithm, 128, 2, 128)
-    train(script, replace(args, **mode))
-    rates = measure.rates(measure.logged_marks(Path("run")), work.warm_until)
-    return "it compiled" if is_trial else measure.spread(rates)
-
-
-def peer(algorithm: str, is_rehearsal: bool) -> str:
-    if not importlib.util.find_spec("stable_baselines3"):
+def timed(algorithm: str, flags: list[str], is_peer: bool = False, windows: int = 0) -> str:
+    if is_peer and not importlib.util.find_spec("stable_baselines3"):
         raise NotJudged("it is not installed")
-    from benchmarks import sb3_peer
-
-    work = speed.workload(algorithm, "cuda")
-    if is_rehearsal:
-        work = replace(work, windows=1, window=work.window if algorithm in ("ppo_atari", "ppo_gym") else 128)
-        work.learning_starts = min(work.learning_starts, work.window)
-    words = [algorithm, *work.flags, "--window", work.window, "--device", "cpu" if is_rehearsal else "cuda"]
-    result = sb3_peer.train(sb3_peer.parse(list(map(str, words))))
-    check(
-        is_rehearsal or result["gradient_steps"] == work.gradient_steps, f"it made {result['gradient_steps']} updates"
-    )
-    return measure.spread(measure.rates(result["marks"], work.warm_until))
+    contender, work = speed.Contender(algorithm, flags, is_peer), speed.workload(algorithm, "cuda")
+    contender.run(replace(work, windows=windows or work.windows), "cuda")
+    return f"{measure.spread(contender.rates)} steps/s"
 
 
-def many_runs(algorithm: str, is_rehearsal: bool) -> str:
+def many_runs(algorithm: str) -> str:
     """A real sweep, with a worker for each core up to eight."""
     workers, work = min(8, machine.cores()), speed.workload(algorithm, "cuda")
-    work = replace(work, windows=2 if is_rehearsal else work.windows)
     name, *flags = map(str, speed.our_command(work) + work.flags)
     command = shlex.join([sys.executable, str(scripts.ROOT / name), *flags])
     game = scripts.load(speed.SCRIPTS[algorithm]).Args.env_id
@@ -143,9 +113,7 @@ def many_runs(algorithm: str, is_rehearsal: bool) -> str:
     marks = (measure.logged_marks(path.parent) for path in Path("runs/sweep").glob(f"*/{layout.SUMMARY}"))
     rates = [statistics.median(measure.rates(run, work.warm_until)) for run in marks]
     finding = f"{len(rates)} at once make {sum(rates):,.0f} steps/s in eager mode, and each {measure.spread(rates)}"
-    check(len(rates) == workers and min(rates) > max(rates) / 2, f"some were starved: {finding}")
-    if is_rehearsal or workers == 1:
-        raise NotJudged(f"no GPU was shared; {finding}")
+    assert len(rates) == workers and min(rates) > max(rates) / 2, f"some were starved: {finding}"
     return finding
 
 
@@ -156,8 +124,8 @@ def flat_weights(network: torch.nn.Module) -> torch.Tensor:
 def compare(ours: SimpleNamespace, eager: SimpleNamespace, tolerance: float) -> str:
     """`tolerance` is a share of the distance that training moved the weights, so that doing nothing cannot pass."""
     error = float((ours.weights - eager.weights).norm() / (eager.weights - eager.first).norm())
-    check(ours.count == eager.count, f"the counters are {ours.count}, and eager mode's {eager.count}")
-    check(error <= tolerance, f"the weights differ from eager mode's by {error:.2g} of their change")
+    assert ours.count == eager.count, f"the counters are {ours.count}, and eager mode's {eager.count}"
+    assert error <= tolerance, f"the weights differ from eager mode's by {error:.2g} of their change"
     difference = f"differ from eager mode's by {error:.2g} of their change" if error else "equal eager mode's"
     return f"after {ours.count['gradient_steps']} updates, the weights {difference}"
 
@@ -173,7 +141,7 @@ def same_seed(script: ModuleType) -> str:
 def frames_on_the_host(script: ModuleType) -> str:
     with (
         mock.patch.object(machine, "workers_on_this_gpu", lambda: 200),  # so that its share has no room for frames
-        mock.patch.object(transfer, "say") as said,
+        mock.patch.object(gpu, "say") as said,
     ):
         ours = brief(script, "host", cuda_graphs=True)
     if not said.called:
@@ -198,52 +166,45 @@ def resume(script: ModuleType) -> str:
         first = brief(script, folder, folder == "graphs", cuda_graphs=True)
         ends.append(brief(script, folder, folder == "graphs", cuda_graphs=True, total_timesteps=2 * steps))
     finding = compare(ends[0], ends[1], 1e-3)
-    check(ends[1].count["gradient_steps"] > first.count["gradient_steps"], "the resumed run made no update")
+    assert ends[1].count["gradient_steps"] > first.count["gradient_steps"], "the resumed run made no update"
     brief(script, "graphs", total_timesteps=steps * 9 // 4, cuda=False)
     last = brief(script, "graphs", total_timesteps=steps * 10 // 4, cuda_graphs=True, save_model=True)
-    optimizers = [part for part in last.run._parts.now().values() if isinstance(part, torch.optim.Optimizer)]
+    optimizers = [part for part in last.run.parts.now().values() if isinstance(part, torch.optim.Optimizer)]
     counted = {int(state["step"]) for state in optimizers[0].state.values()}
-    check(
-        counted == {last.count["gradient_steps"]}, f"the optimiser counts {counted} updates, and the run {last.count}"
+    assert counted == {last.count["gradient_steps"]}, (
+        f"the optimiser counts {counted} updates, and the run {last.count}"
     )
     subprocess.run([sys.executable, "-m", "cleanrl_utils.enjoy", "--run-dir", "graphs", "--json", "e.json"], check=True)
     again, own = json.loads(Path("e.json").read_text()), last.run.summary["evaluation"]
-    check((again["returns"], again["lengths"]) == (own["returns"], own["lengths"]), "enjoy played other games")
+    assert (again["returns"], again["lengths"]) == (own["returns"], own["lengths"]), "enjoy played other episodes"
     return f"{finding}; it went on to the CPU and came back, and enjoy repeated its evaluation"
 
 
 def rounding(script: ModuleType, **mode: Any) -> str:
     """Both runs get the same random actions as far as that can be, or one near-tie would send them apart."""
-    from torch._inductor import config
-
-    config.fallback_random = True
+    importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
     settings: dict[str, Any] = {"end_e": 1, "total_timesteps": 320}
     tolerance = 0.7 if mode.get("precision") == "bf16" else 0.5  # Adam turns a small gradient's sign into a whole step
     return compare(brief(script, "mode", **settings, **mode), brief(script, "eager", **settings), tolerance)
 
 
-def full_buffer(size: int) -> str:
-    """The buffer fills from a loop of real play, so each frame has a known value: that of one loop before."""
-    script = scripts.load("dqn_atari")
-    make_envs = script.make_envs
-    for fill, steps in ((size, size + 400), (0, size + 800)):
-        args = script.Args(run_dir="full", cuda_graphs=True, buffer_size=size, learning_starts=size, end_e=1)
-        args.total_timesteps = steps
-        with mock.patch.object(script, "make_envs", lambda *inputs, fill=fill: Looping(make_envs(*inputs), fill)):
-            run = train(script, args)
-        (ring,) = (
-            leaf
-            for _, leaf in serialization.leaves(serialization.live(run.run._parts.now()))
-            if isinstance(leaf, FrameRing)
-        )
-        ids = np.random.default_rng(0).integers(2 * RECORDED_STEPS, size, 4096)
-        frames, originals = ring[ids], ring[ids % RECORDED_STEPS + RECORDED_STEPS]
-        if ring.device != run.run.accelerator.device:
-            raise NotJudged("the frames did not fit on the GPU")
-        check(torch.equal(frames, originals) and frames.flatten(1).any(1).all(), "stored frames have changed")
-        gigabytes, updates = ring.data.numel() / 1e9, run.count["gradient_steps"]
-        del run, ring
-    return f"{gigabytes:.1f} GB of frames on the device are right after a resume and {updates} updates"
+def full_buffer(size: int, device: torch.device) -> str:
+    """A buffer of DQN's size, far beyond 32-bit offsets, is filled and checkpointed. Each frame follows from its id."""
+
+    def frames(ids: np.ndarray) -> np.ndarray:
+        return np.broadcast_to((ids % 251).astype(np.uint8)[:, None, None], (len(ids), 84, 84))
+
+    ring, store = FrameRing(size, (84, 84), device), checkpoint.Checkpoint(Path("checkpoint"))
+    if ring.device != device:
+        raise NotJudged("the frames did not fit on the GPU")
+    for ids in np.arange(size + 5000).reshape(-1, 1000):
+        ring.append(frames(ids))
+    store.save({"parts": {"frames": ring}})
+    ring.data.zero_()
+    store.load(checkpoint.read_state(store.folder) or {}, {"frames": ring})
+    ids = np.random.default_rng(0).integers(ring.oldest, ring.count, 4096)
+    assert np.array_equal(ring[ids].cpu().numpy(), frames(ids)), "stored frames have changed"
+    return f"{ring.data.numel() / 1e9:.1f} GB of frames on the device are right after a resume"
 
 
 def learning(script: ModuleType, is_rehearsal: bool, **mode: Any) -> str:
@@ -273,12 +234,12 @@ def judge_learning(scores: list[float], run: str, is_long: bool) -> str:
     """It has learned if the last tenth of its episodes is four standard errors above the first."""
     tenth = len(scores) // 10
     if tenth < 20:
-        check(not is_long, f"{run}, and only {len(scores)} episodes")
+        assert not is_long, f"{run}, and only {len(scores)} episodes"
         raise NotJudged(f"{run}, and only {len(scores)} episodes")
     early, late = np.array(scores[:tenth]), np.array(scores[-tenth:])
     finding = f"{run}, from {early.mean():.1f} to {late.mean():.1f}"
     if late.mean() - early.mean() <= 4 * np.sqrt((early.var() + late.var()) / tenth):
-        check(not is_long, f"it did not learn: {finding}")
+        assert not is_long, f"it did not learn: {finding}"
         raise NotJudged(finding)
     return finding
 
@@ -287,54 +248,50 @@ def tests() -> str:
     words = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/accelerate/test_cuda.py"]
     result = subprocess.run([sys.executable, *words], cwd=scripts.ROOT, capture_output=True, text=True)
     print(result.stdout, result.stderr)
-    check(result.returncode == 0, finding := result.stdout.strip().rpartition("\n")[2])
+    finding = result.stdout.strip().rpartition("\n")[2]
+    assert result.returncode == 0, finding
     return finding
 
 
 def stages(device: str) -> list[list[Step]]:
     """In order of value. The steps of a stage run side by side, so whatever is timed has a stage of its own."""
-    is_rehearsal, algorithms = device == "cpu", list(dict.fromkeys([*FIRST, *speed.SCRIPTS]))
 
-    def step(kind: str, algorithm: str, function: Any, limit: int, table: str, **settings: Any) -> Step:
-        subject = "DER" if algorithm == "der" else f"{speed.SCRIPTS[algorithm]}.py"
-        return Step(kind, subject, functools.partial(function, algorithm, is_rehearsal, **settings), limit, table)
-
-    def compiled(steps: list[Step]) -> list[Step]:
-        return [step._replace(needs="compiling") for step in steps]
-
-    def of_each_script(kind: str, function: Any, limit: int, table: str = "checks", **settings: Any) -> list[Step]:
+    def of_each_script(kind: str, function: Any, limit: int, **settings: Any) -> list[Step]:
         return [
-            Step(kind, f"{name}.py", functools.partial(function, scripts.load(name), **settings), limit, table)
+            Step(f"{name}.py: {kind}", partial(function, scripts.load(name), **settings), limit)
             for name in scripts.names()
         ]
 
-    speeds = []
-    for name in algorithms:
-        speeds += [step("eager", name, timed, 90, "speed"), step("graphs", name, timed, 90, "speed", cuda_graphs=True)]
-        if name in speed.PEERS:
-            speeds.append(step("Stable-Baselines3", name, peer, 90, "speed"))
+    is_rehearsal = device == "cpu"
+    buffer = (10**4, pretend_gpu.DEVICE) if is_rehearsal else (10**6, torch.device("cuda", 0))
     checks = [
         *of_each_script("graphs equal eager", graphs, 120),
         *of_each_script("resume and enjoy", resume, 150),
         *of_each_script("same seed", same_seed, 120),
-        Step("tests/accelerate/test_cuda.py", "pytest", tests, 200, "findings"),
+        Step("tests/accelerate/test_cuda.py", tests, 200),
         *of_each_script("bf16", rounding, 120, precision="bf16", cuda_graphs=True),
         *of_each_script("frames on the host", frames_on_the_host, 120),
         *of_each_script("one rank", one_rank, 120),
-        Step("full buffer", "dqn_atari.py", functools.partial(full_buffer, 10**5 if is_rehearsal else 10**6), 200),
+        Step("a full buffer", partial(full_buffer, *buffer), 200),
     ]
-    if not is_rehearsal:  # which has no tf32, and has compiled each script once already
-        checks += of_each_script("tf32", rounding, 120, precision="tf32")
-        checks += compiled(of_each_script("compiled", rounding, 200, compile=True, cuda_graphs=True))
-    return [
-        *([timing] for timing in speeds),
-        [step("compiling", name, timed, 240, "checks", is_trial=True, **FASTEST) for name in algorithms],
-        *(compiled([step("all fast modes", name, timed, 150, "speed", **FASTEST)]) for name in algorithms),
-        of_each_script("at the defaults", learning, 240, "learning", is_rehearsal=is_rehearsal),
-        *([step("many runs", name, many_runs, 180, "findings")] for name in ("der", "ppo_gym")),
-        checks,
-        compiled(of_each_script("in all fast modes", learning, 280, "learning", is_rehearsal=is_rehearsal, **FASTEST)),
-    ]
+    learns = of_each_script("learning at the defaults", learning, 240, is_rehearsal=is_rehearsal)
+    if is_rehearsal:  # a mock GPU has no speed, tf32 or compiled kernels
+        return [learns, checks]
+
+    speeds, compiling, fastest = [], [], []
+    for name in dict.fromkeys([*FIRST, *speed.SCRIPTS]):
+        speeds.append([Step(f"{name}: speed, eager", partial(timed, name, []), 90, True)])
+        speeds.append([Step(f"{name}: speed, graphs", partial(timed, name, speed.GRAPHS), 90, True)])
+        if name in speed.PEERS:
+            speeds.append([Step(f"{name}: speed, Stable-Baselines3", partial(timed, name, [], is_peer=True), 90, True)])
+        # So that the timed run finds its kernels in torch's cache.
+        compiling.append(Step(f"{name}: compiling", partial(timed, name, speed.FASTEST, windows=1), 240))
+        fastest.append([Step(f"{name}: speed, all fast modes", partial(timed, name, speed.FASTEST), 150, True)])
+    sweeps = [[Step(f"{name}: many runs", partial(many_runs, name), 180)] for name in ("der", "ppo_gym")]
+    checks += of_each_script("tf32", rounding, 120, precision="tf32")
+    checks += of_each_script("compiled", rounding, 200, compile=True, cuda_graphs=True)
+    learns_fast = of_each_script("learning in all fast modes", learning, 280, is_rehearsal=False, **FASTEST)
+    return [*speeds, compiling, *fastest, learns, *sweeps, checks, learns_fast]
 
 
 def main() -> None:

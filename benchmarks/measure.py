@@ -2,7 +2,7 @@
 
 import itertools
 import os
-import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -13,27 +13,23 @@ from pathlib import Path
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.scripts import ROOT
 from cleanrl_utils.system import machine
 
 Marks = list[tuple[int, float]]  # a step, and the time at which its updates were done
 
 
-def check(condition: object, fault: str) -> None:
-    if not condition:
-        raise AssertionError(fault)
-
-
-def execute(*arguments: object) -> tuple[float, float]:
-    """Run Python with `arguments`. Return the time it was started at, and its peak resident memory in GB."""
+def execute(arguments: list[object], checkout: Path) -> tuple[float, float]:
+    """Run Python in `checkout`. Return the time it was started at, and its peak resident memory in GB."""
     with tempfile.TemporaryFile("w+") as output:
         started = time.time()
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            output.seek(0)
-            raise RuntimeError(f"{arguments} failed:\n{output.read()[-3000:]}")
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=checkout, stdout=output, stderr=output)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        output.seek(0)
+        printed = output.read()
+    if process.returncode:
+        raise RuntimeError(f"{arguments} failed:\n{printed[-3000:]}")
+    for line in re.findall(r".*(?:without its CUDA graph|a step at a time).*", printed):  # its figure would mislead
+        raise RuntimeError(line)
     return started, usage.ru_maxrss * 1024 / 1e9
 
 
@@ -61,21 +57,8 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
 
 
-def matmul_rate(device: str) -> float:
-    """FLOP/s of a large float32 matrix product (TF32 on CUDA): the best of several."""
-    torch.backends.cuda.matmul.allow_tf32 = True
-    size, times = 8192 if device == "cuda" else 2048, []
-    matrix = torch.randn(size, size, device=device)
-    for _ in range(10):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
-
-
 def hardware(device: str) -> str:
-    info = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    cpu = next((line.partition(":")[2].strip() for line in info if line.startswith("model name")), platform.machine())
+    cpu = "".join(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1])
     gpu = f"{torch.cuda.get_device_name()}, " if device == "cuda" else ""
     return (
         f"{gpu}{machine.cores()} cores of {cpu} ({torch.backends.cpu.get_cpu_capability()}), torch {torch.__version__}"

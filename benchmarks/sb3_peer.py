@@ -1,4 +1,4 @@
-"""Stable-Baselines3 on the games, networks, batch sizes and updates per step of our scripts. `speed.py` runs it."""
+"""Stable-Baselines3 on the environments, networks, batch sizes and updates per step of our scripts."""
 
 import argparse
 import json
@@ -13,16 +13,16 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 import dqn_atari
-import ppo
-import ppo_atari
 import ppo_procgen
+from benchmarks import scripts
+from cleanrl_utils import SCRIPTS
 
 
 class PoolVecEnv(VecEnv):
-    """Our EnvPool games behind Stable-Baselines3's interface, so that the peer has the fastest ones too."""
+    """Our EnvPool environments behind Stable-Baselines3's interface, so that the peer has the fastest ones too."""
 
     def __init__(self, envs: Any) -> None:
         self.envs = envs
@@ -88,14 +88,9 @@ class Clock(BaseCallback):
 
 def make_dqn(options: argparse.Namespace) -> BaseAlgorithm:
     args = dqn_atari.Args()
-    if options.envs == "envpool":
-        envs: VecEnv = PoolVecEnv(dqn_atari.make_envs(args))
-    else:
-        thunks = [dqn_atari.make_env(args.env_id, i, i, False, "") for i in range(args.num_envs)]
-        envs = {"dummy": DummyVecEnv, "subproc": SubprocVecEnv}[options.envs](thunks)
     return DQN(
         "CnnPolicy",
-        envs,
+        PoolVecEnv(dqn_atari.make_envs(args)),
         learning_rate=args.learning_rate,
         buffer_size=options.buffer_size,
         learning_starts=options.learning_starts,
@@ -110,72 +105,49 @@ def make_dqn(options: argparse.Namespace) -> BaseAlgorithm:
 
 
 def make_ppo(options: argparse.Namespace) -> BaseAlgorithm:
-    args = ppo_procgen.Args()
-    envs = ppo_procgen.make_envs(args)
-    return PPO(
-        "CnnPolicy",
-        VecNormalize(PoolVecEnv(envs), norm_obs=False, gamma=args.gamma),
-        learning_rate=args.learning_rate,
-        n_steps=options.window // args.num_envs,
-        batch_size=2048,
-        n_epochs=args.update_epochs,
-        gamma=args.gamma,
-        clip_range_vf=args.clip_coef,
-        ent_coef=args.ent_coef,
-        policy_kwargs={"features_extractor_class": Impala, "features_extractor_kwargs": {"envs": envs}, "net_arch": []},
-        device=options.device,
-    )
-
-
-def make_plain_ppo(options: argparse.Namespace) -> BaseAlgorithm:
-    """Its default networks are ours: DQN's convolutions for Atari, and two of 64 and 64 for vectors."""
-    if options.algorithm == "ppo_atari":
-        args: Any = ppo_atari.Args()
-        policy, envs = "CnnPolicy", PoolVecEnv(ppo_atari.make_envs(args))
-    else:
-        args = ppo.Args()
-        policy, envs = "MlpPolicy", make_vec_env(args.env_id, args.num_envs)  # type: ignore[assignment]
+    """Its default networks are ours for Atari and for vectors. On Procgen it gets our IMPALA network."""
+    script = scripts.load(SCRIPTS[options.algorithm])
+    args, policy, network = script.Args(), "CnnPolicy", {}
+    if options.algorithm == "ppo_gym":
+        policy, envs = "MlpPolicy", make_vec_env(args.env_id, args.num_envs)
         torch.set_num_threads(1)  # as ppo.py does
+    else:
+        envs = PoolVecEnv(pool := script.make_envs(args))
+    if options.algorithm == "ppo":
+        envs = VecNormalize(envs, norm_obs=False, gamma=args.gamma)
+        network = {"features_extractor_class": Impala, "features_extractor_kwargs": {"envs": pool}, "net_arch": []}
     return PPO(
         policy,
         envs,
         learning_rate=args.learning_rate,
-        n_steps=args.num_steps,
+        n_steps=options.window // args.num_envs,
         batch_size=args.num_envs * args.num_steps // args.num_minibatches,
         n_epochs=args.update_epochs,
+        gamma=args.gamma,
         clip_range=args.clip_coef,
         clip_range_vf=args.clip_coef,
         ent_coef=args.ent_coef,
+        policy_kwargs=network,
         device=options.device,
     )
 
 
-MAKERS = {"dqn": make_dqn, "ppo": make_ppo, "ppo_atari": make_plain_ppo, "ppo_gym": make_plain_ppo}
-
-
-def parse(words: list[str] | None = None) -> argparse.Namespace:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("algorithm", choices=list(MAKERS))
-    parser.add_argument("--envs", choices=["envpool", "dummy", "subproc"], default="envpool")
+    parser.add_argument("algorithm")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--out", type=Path)
     for name in ("--total-timesteps", "--window", "--learning-starts", "--buffer-size"):
         parser.add_argument(name, type=int)
-    return parser.parse_args(words)
+    options = parser.parse_args()
 
-
-def train(options: argparse.Namespace) -> dict[str, Any]:
     torch.backends.cuda.matmul.allow_tf32 = True  # as in our scripts on CUDA
-    model = MAKERS[options.algorithm](options)
+    model = make_dqn(options) if options.algorithm == "dqn" else make_ppo(options)
     clock = Clock(options.window)
     model.learn(options.total_timesteps, callback=clock)
     minibatches = model.n_envs * model.n_steps // model.batch_size if isinstance(model, PPO) else 1  # PPO counts epochs
-    return {"marks": clock.marks, "gradient_steps": model._n_updates * minibatches}
-
-
-def main() -> None:
-    options = parse()
-    options.out.write_text(json.dumps(train(options)))
+    updates = model._n_updates * minibatches  # noqa: SLF001 (it has no public count)
+    options.out.write_text(json.dumps({"marks": clock.marks, "gradient_steps": updates}))
 
 
 if __name__ == "__main__":

@@ -1,189 +1,184 @@
-"""Kill each script at random moments, and audit its folder after every kill. Then watch PPO's memory.
+"""Kill each script again and again, and audit its folder after every kill.
 
-docs/resuming.md and docs/performance.md have the methods and the figures.
+It uses only the scripts' command lines and the files in docs/run-folder.md. docs/resuming.md has the figures.
 """
 
 import argparse
+import contextlib
 import csv
+import importlib
 import multiprocessing
 import os
 import random
+import runpy
 import signal
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tabulate import tabulate
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmarks import measure, scripts
-from benchmarks.measure import check
-from cleanrl_utils import cli
-from cleanrl_utils.storage import checkpoint, csv_logs, layout, models
-from cleanrl_utils.system import markdown
 
-USERS_FILES = ("notes.txt", "replay.mp4", "events.out.tfevents.1.bak")
-SETTINGS = {"total_timesteps": 1024, "num_envs": 1, "num_steps": 32, "train_frequency": 32, "save_model": True}
-SETTINGS |= {"eval_episodes": 1, "eval_epsilon": 1, "cuda": False}
+FORK = multiprocessing.get_context("fork")
+# Imported once, before any run is forked, so that a start takes a fraction of a second.
+LIBRARIES = ["torch._dynamo", "torch.utils.tensorboard", "stable_baselines3", "envpool", "ale_py"]
+# Each script gets those that it has. Episodes are short, since one that a kill interrupts is never logged.
+FLAGS = (
+    "total_timesteps=1024 num_envs=1 max_episode_frames=200 cuda=False checkpoint_minutes=0.003 save_model=True "
+    "eval_episodes=1 num_steps=32 num_minibatches=1 update_epochs=1 lstm_size=32 hidden_size=64 learning_starts=192 "
+    "buffer_size=256 batch_size=8 train_frequency=8 target_network_frequency=64 log_every=64 "
+    "save_every=256 eval_every=256"
+)
+USER_FILES = ["notes.txt", "replay.mp4", "events.out.tfevents.1.bak"]
 
 
-SNAPSHOTS = {"save_every": 100, "eval_every": 400}
-
-
-def train(name: str, folder: Path, checkpoint_minutes: float, settings: dict[str, Any]) -> None:
-    torch.set_num_threads(1)
-    script = scripts.load(name)
-    with open(folder.with_suffix(".log"), "a") as log:
+def train(command: list[str], folder: Path) -> None:
+    """Runs in a forked process, as `python SCRIPT FLAGS --run-dir FOLDER` would."""
+    with folder.with_suffix(".log").open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    if scripts.flags_of(script, lstm_size=0):  # its minibatches are of whole games, and there is one
-        settings = settings | {"num_minibatches": 1}
-    args = scripts.brief(script, **settings, run_dir=str(folder), checkpoint_minutes=checkpoint_minutes)
-    cli.run(lambda: script.train(args))
+    sys.argv = [*command, f"--run-dir={folder}"]
+    runpy.run_path(command[0], run_name="__main__")
 
 
-class Audit:
-    """What a folder has held, and must go on holding."""
+def start(command: list[str], folder: Path, seconds: float | None = None, in_save: bool = False) -> bool:
+    """Run the command, and return whether it was killed: after `seconds`, or with `in_save` at the next save after."""
+    process = FORK.Process(target=train, args=(command, folder))
+    process.start()
+    process.join(seconds)
+    before = checkpoint_files(folder)
+    while in_save and process.is_alive() and checkpoint_files(folder) == before:
+        time.sleep(0.0002)
+    process.kill()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL), f"exit code {process.exitcode}; see {folder}.log"
+    return process.exitcode != 0
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.step = folder, -1
-        self.episodes: list[tuple[int, float, int, float]] = []
-        self.own: tuple[str, ...] = ()
 
-    def after_a_kill(self) -> None:
-        check(all((self.folder / name).read_text() == name for name in self.own), "a user's file changed")
-        if not self.own and (self.folder / layout.CONFIG).exists():  # before that, they would be another's results
-            self.own = USERS_FILES
-            for name in self.own:
-                (self.folder / name).write_text(name)
-        state = checkpoint.read_state(self.folder / layout.CHECKPOINT)
-        step = state["counters"]["global_step"] if state else -1
-        check(step >= self.step, "the checkpoint went back")
+def checkpoint_files(folder: Path) -> set[str]:
+    with contextlib.suppress(FileNotFoundError):
+        return set(os.listdir(folder / "checkpoint"))
+    return set()
+
+
+def is_half_saved(folder: Path, state: dict[str, Any] | None) -> bool:
+    """Between saves, the checkpoint is `state.pt` and the chunks that it lists."""
+    listed = 1 + sum(len(ring["chunks"]) for ring in state["rings"].values()) if state else 0
+    return len(checkpoint_files(folder)) != listed
+
+
+def load(path: Path) -> Any:
+    return torch.load(path, weights_only=True) if path.exists() else None
+
+
+def rows(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def scalars(folder: Path, tag: str) -> list[tuple[int, float]]:
+    """The steps and values that TensorBoard shows."""
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return [(event.step, event.value) for event in events.Scalars(tag)] if tag in events.Tags()["scalars"] else []
+
+
+def outcome(folder: Path) -> list[Any]:
+    """What a finished run has in common with one that was never killed: its counters, files and evaluations."""
+    state = load(folder / "checkpoint/state.pt")
+    return [
+        state["counters"],
+        {int(entry["step"]) for entry in state["parts"]["optimizer"]["state"].values()},
+        is_half_saved(folder, state),
+        sorted(path.name for path in [*folder.glob("[!e]*"), *folder.glob("snapshots/*")]),
+        [row["global_step"] for row in rows(folder / "evaluations.csv")],
+    ]
+
+
+def kill_one_run(command: list[str], folder: Path, longest: float, kills: int, tally: Counter[str]) -> None:
+    """Start and kill a run until it finishes, or until the script has had its `kills`."""
+    step, episodes, was_killed = -1, list[dict[str, str]](), True
+    while was_killed:
+        before = checkpoint_files(folder)
+        if tally["Kills"] < kills:
+            was_killed = start(command, folder, random.uniform(0, longest), in_save=tally["Kills"] % 2 == 0)
+        else:
+            was_killed = start(command, folder)
+
+        state = load(folder / "checkpoint/state.pt")
+        assert state or step < 0, "the checkpoint is gone"
         if state:
-            episodes = [row for row in csv_logs.read(self.folder / layout.EPISODES).tolist() if row[0] <= step]
-            check(episodes[: len(self.episodes)] == self.episodes, "an episode before the checkpoint was lost")
-            check(len(episodes) == state["episodes"], "the checkpoint counts other episodes than the file holds")
-            self.step, self.episodes = step, episodes
+            for path in map(folder.joinpath, USER_FILES):
+                if step < 0:
+                    path.write_text(path.name)
+                assert path.read_text() == path.name, "a user's file changed"
+            assert state["counters"]["global_step"] >= step, "the checkpoint went back"
+            logged = rows(folder / "episodes.csv")[: state["episodes"]]
+            assert len(logged) == state["episodes"] and logged[: len(episodes)] == episodes, "an episode was lost"
+            step, episodes = state["counters"]["global_step"], logged
+        if was_killed:
+            tally["Kills"] += 1
+            tally["During a save"] += is_half_saved(folder, state) and checkpoint_files(folder) != before
+            tally["Before the first checkpoint"] += not state
 
-    def at_the_end(self, unbroken: dict[str, Any]) -> None:
-        summary, state = layout.read_summary(self.folder), checkpoint.read_state(self.folder / layout.CHECKPOINT)
-        assert summary and state
-        check(all(summary[name] == unbroken[name] for name in state["counters"]), "the counters are not exact")
-        updates = {int(entry["step"]) for entry in state["parts"]["optimizer"]["state"].values()}
-        check(updates == {summary["gradient_steps"]} and summary["evaluation"], "the result is not whole")
-        events = [
-            event for path in layout.event_files(self.folder) for event in LegacyEventFileLoader(str(path)).Load()
-        ]
-        points = [(value.tag, event.step, value.simple_value) for event in events for value in event.summary.value]
-        returns = [point[1:] for point in points if point[0] == "charts/episodic_return"]
-        check(returns == [row[:2] for row in self.episodes], "TensorBoard and episodes.csv differ")
-        speeds = [step for tag, step, _ in points if tag == "charts/SPS"]
-        check(speeds == sorted(set(speeds)), "a step is logged twice")
-        check(not list(self.folder.rglob("*.partial")), "a partial file is left")
-
-
-def history(folder: Path) -> tuple[list[int], list[str]]:
-    """The steps of the snapshots and of the evaluations. The best model has to be that of the best evaluation."""
-    rows = list(csv.DictReader((folder / layout.EVALUATIONS).read_text().splitlines()))
-    steps = [models.read(folder / layout.snapshot_name(step)).label["step"] for step in layout.snapshot_steps(folder)]
-    if len(rows) > 1:
-        best = max(reversed(rows), key=lambda row: float(row["return"]))
-        kept = models.read(folder / layout.BEST).label
-        check(kept["step"] == int(best["global_step"]), "the best model is not that of the best evaluation")
-    return steps, [row["global_step"] for row in rows]
+    for name in USER_FILES:
+        (folder / name).unlink()
+    returns = [(int(row["global_step"]), float(row["return"])) for row in rows(folder / "episodes.csv")]
+    assert len(returns) == len(episodes), "an episode is logged twice"
+    assert scalars(folder, "charts/episodic_return") == returns, "TensorBoard and episodes.csv differ"
+    steps = [step for step, _ in scalars(folder, "charts/SPS")]
+    assert steps == sorted(set(steps)), "a step is logged twice"
+    if best := load(folder / "snapshots/best.cleanrl_model"):
+        winner = max(reversed(rows(folder / "evaluations.csv")), key=lambda row: float(row["return"]))
+        torch.testing.assert_close(
+            best, load(folder / f"snapshots/{winner['global_step']}.cleanrl_model"), atol=0, rtol=0
+        )
+    tally["Runs finished"] += 1
+    tally["Their episodes"] += len(episodes)
 
 
-def soak(name: str, kills: int, top: Path, rng: random.Random, settings: dict[str, Any]) -> Counter[str]:
-    """Each start is forked from a process that has the libraries loaded, so that no kill is spent on imports."""
-    context = multiprocessing.get_context("forkserver")
-
-    def start(folder: Path, seconds: float | None) -> int | None:
-        process = context.Process(target=train, args=(name, folder, rng.choice([0.001, 0.005]), settings))
-        process.start()
-        process.join(seconds)
-        process.kill()
-        process.join()
-        return process.exitcode
-
-    for attempt in ("warm-up", "unbroken"):
-        began = time.monotonic()
-        check(start(top / f"{name}-{attempt}", None) == 0, f"{name} failed with no kill")
-    longest, unbroken = (time.monotonic() - began) / 2, layout.read_summary(top / f"{name}-unbroken") or {}
+def soak(name: str, args: argparse.Namespace, top: Path) -> dict[str, Any]:
+    random.seed(f"{name} {args.seed}")
+    script = importlib.import_module(name)
+    command = [
+        str(script.__file__),
+        *(f"--{flag}" for flag in FLAGS.split() if hasattr(script.Args, flag.split("=")[0])),
+    ]
+    began, unbroken = time.monotonic(), top / f"{name}-unbroken"
+    start(command, unbroken)
+    longest = (time.monotonic() - began) / 2
 
     tally: Counter[str] = Counter()
-    while tally["Kills"] < kills:
-        audit, code = Audit(top / f"{name}-{tally['Runs finished']}"), None
-        while code != 0:
-            code = start(audit.folder, rng.uniform(0, longest) if tally["Kills"] < kills else None)
-            check(code in (0, -signal.SIGKILL), f"exit code {code}; see {audit.folder}.log")
-            audit.after_a_kill()
-            if code:
-                tally["Kills"] += 1
-                tally["While a file was half written"] += any(audit.folder.rglob("*.partial"))
-                tally["Before the first checkpoint"] += audit.step < 0
-                tally["After the last checkpoint"] += audit.step == unbroken["global_step"]
-        audit.at_the_end(unbroken)
-        check(
-            history(audit.folder) == history(top / f"{name}-unbroken"), "a snapshot or evaluation is missing or extra"
-        )
-        tally["Runs finished"] += 1
-        tally["Their episodes"] += len(audit.episodes)
-        print(f"{name}: {tally['Kills']} kills, {tally['Runs finished']} runs finished", flush=True)
-    return tally
-
-
-def memory(iterations: int, folder: Path) -> list[float]:
-    """PPO's peak resident memory so far, in MB, after each iteration at its defaults."""
-    args = scripts.load("ppo_procgen").Args()
-    rollout = args.num_envs * args.num_steps
-    flags = ["--no-cuda", "--total-timesteps", str((iterations + 1) * rollout), "--run-dir", str(folder)]
-    process = subprocess.Popen([sys.executable, "ppo_procgen.py", *flags], cwd=scripts.ROOT, stdout=subprocess.DEVNULL)
-    peaks: list[float] = []
-    try:
-        while len(peaks) < iterations:
-            time.sleep(5)
-            check(process.poll() is None, "PPO ended early")
-            if len(measure.logged_marks(folder)[1:] if layout.event_files(folder) else []) > len(peaks):
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peaks.append(int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6)
-                now = psutil.Process(process.pid).memory_info().rss / 1e6
-                print(f"PPO, iteration {len(peaks)}: {now:,.0f} MB, peak {peaks[-1]:,.0f} MB", flush=True)
-    finally:
-        process.kill()
-        process.wait()
-    return peaks
+    while tally["Kills"] < args.kills:
+        folder = top / f"{name}-{tally['Runs finished']}"
+        kill_one_run(command, folder, longest, args.kills, tally)
+        assert outcome(folder) == outcome(unbroken), f"{folder} has {outcome(folder)}, not {outcome(unbroken)}"
+        print(f"{name}: {dict(tally)}", flush=True)
+    return {"Script": name, **tally, "Seconds": round(time.monotonic() - began)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100, help="for each script (default: 100)")
-    parser.add_argument("--iterations", type=int, default=30, help="of PPO, for its memory (default: 30)")
+    parser.add_argument("--kills", type=int, default=30, help="for each script (default: 30)")
     parser.add_argument("--scripts", nargs="+", choices=scripts.names(), default=scripts.names())
-    parser.add_argument("--snapshots", action="store_true", help="also save and evaluate along the way")
+    parser.add_argument("--workers", type=int, default=2, help="scripts at once (default: 2)")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    top, rng = Path(tempfile.mkdtemp(prefix="soak-")), random.Random(args.seed)
+    top = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"{measure.hardware('cpu')}. The folders are left in {top}.", flush=True)
     os.environ["XDG_STATE_HOME"] = str(top / "state")
-    multiprocessing.set_forkserver_preload(
-        [*scripts.names(), "torch._dynamo", "stable_baselines3", "benchmarks.measure"]
-    )
-    if args.kills > 0:
-        settings = SETTINGS | (SNAPSHOTS if args.snapshots else {})
-        tallies = {name: soak(name, args.kills, top, rng, settings) for name in args.scripts}
-        columns = list(next(iter(tallies.values())))
-        print(markdown.table(["", *columns], [[name, *(tally[c] for c in columns)] for name, tally in tallies.items()]))
-        print("Every audit passed.", flush=True)
-    if args.iterations > 0:
-        peaks = memory(args.iterations, top / "memory")
-        half = len(peaks) // 2
-        growth = (peaks[-1] - peaks[half - 1]) / (len(peaks) - half)
-        print(f"PPO's peak: {peaks[-1]:,.0f} MB. It grew by {growth:.1f} MB an iteration over the second half.")
+    torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    for name in LIBRARIES:
+        importlib.import_module(name)
+    with ProcessPoolExecutor(args.workers, FORK) as pool:
+        tallies = [pool.submit(soak, name, args, top) for name in args.scripts]
+    print(tabulate([tally.result() for tally in tallies], "keys", "github"))
+    print("Every audit passed.")
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ docs/architecture.md has the map.
 """
 
 import importlib
+from pathlib import Path
 from typing import Any
 
 __version__ = "0.4.0"
+VIDEOS = Path("videos")  # in the current folder, as in CleanRL
 
 # The project's scripts, by the name that each gives to `Run`. The build, `enjoy`, tests and benchmarks all read this.
 SCRIPTS = {

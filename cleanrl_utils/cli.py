@@ -1,9 +1,13 @@
-"""Command lines: every spelling of a flag that CleanRL has accepted, and short errors."""
+"""The scripts' command line: tyro, plus every spelling of a flag that CleanRL has accepted, and one-line errors.
+
+tyro alone does not take both `--cuda False` and `--no-cuda`, nor `1e7` for an int, so flags are respelled for it.
+"""
 
 import difflib
 import sys
 import typing
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, Literal, TypeVar
 
 import tyro
@@ -11,80 +15,73 @@ import tyro
 from cleanrl_utils import config
 from cleanrl_utils.config import flag
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.system import console
 from cleanrl_utils.system.console import Parser as Parser
 from cleanrl_utils.system.console import run as run
 
 T = TypeVar("T")
-TRUE, FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
+TRUE = ("true", "t", "yes", "y", "on", "1")
+FALSE = ("false", "f", "no", "n", "off", "0")
 
 
 def main(args_class: type[T], command: Callable[[T], object]) -> None:
-    """Parse the command line into `args_class` and call `command` with it."""
+    """Parse the command line into `args_class`, and call `command` with it."""
     run(lambda: command(parse(args_class)))
 
 
 def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
-    """Parse flags. After `--resume DIR`, that run's saved flags stand in for the defaults."""
-    words = _respell(args_class, list(sys.argv[1:] if argv is None else argv))
-    description = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")[0]
-    with console.forgiving():
-        args: Any = tyro.cli(args_class, args=words, description=description)
-    if getattr(args, "resume", None) is None:
-        return args
-    typed = {word.removeprefix("--").partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
-    return config.with_saved_flags(args, keep=typed | {name.removeprefix("no_") for name in typed})
-
-
-def _respell(args_class: type, argv: list[str]) -> list[str]:
-    """Rewrite flags in the one spelling that tyro takes, checking their values on the way."""
+    """Parse flags. With `--resume DIR`, that run's saved flags are used in place of the defaults."""
+    argv = sys.argv[1:] if argv is None else argv
     hints = typing.get_type_hints(args_class)
-    words = []
-    while argv:
-        word = argv.pop(0)
-        if word in ("-h", "--help"):
-            return ["--help"]
-        require(word.startswith("--"), f"unexpected {word!r}: flags start with --; see --help")
-        spelled, equals, value = word.partition("=")
-        name = spelled[2:].replace("-", "_")
-        if name == "gym_id" and name not in hints:  # CleanRL's earlier name
-            name = "env_id"
-        if name not in hints and hints.get(name.removeprefix("no_")) is bool and not equals:
-            words.append(flag(name))
+    description = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")[0]
+    if "-h" in argv or "--help" in argv:
+        tyro.cli(args_class, args=["--help"], description=description)  # which exits
+    given = _values_by_field(argv, hints)
+    words = [word for name, values in given.items() for word in _respell(name, hints[name], values)]
+    args = tyro.cli(args_class, args=words)
+    return config.with_saved_flags(args, keep=given) if getattr(args, "resume", None) is not None else args
+
+
+def _values_by_field(argv: Sequence[str], hints: dict[str, Any]) -> dict[str, list[str]]:
+    """The words that follow each flag. Of a repeated flag, the last counts."""
+    given: dict[str, list[str]] = {}
+    values: list[str] = []  # those of the latest flag
+    for word in argv:
+        if not word.startswith("--"):
+            require(given, f"unexpected {word!r}: flags start with --; see --help")
+            values.append(word)
             continue
-        if name not in hints:
-            close = difflib.get_close_matches(name, hints, n=1)
-            raise UsageError(
-                f"unknown flag {spelled}; " + (f"did you mean {flag(close[0])}?" if close else "see --help")
-            )
-
-        values = [value] if equals else []
-        hint, is_optional = _without_none(hints[name])
-        sequence = typing.get_origin(hint) in (list, tuple)
-        while argv and not argv[0].startswith("--") and argv[0] != "-h" and (sequence or not values):
-            values.append(argv.pop(0))
-        if sequence:
-            words += [flag(name), *values]
-        elif hints[name] is bool:
-            choice = values[0].lower() if values else "true"
-            require(choice in TRUE + FALSE, f"{flag(name)} takes True or False, not {choice!r}")
-            words.append(flag(name if choice in TRUE else f"no_{name}"))
+        spelled, *values = word.split("=", 1)
+        name = spelled[2:].replace("-", "_")
+        if name in hints:
+            given[name] = values
+        elif name == "gym_id" and "env_id" in hints:  # CleanRL's earlier name
+            given["env_id"] = values
+        elif hints.get(name.removeprefix("no_")) is bool:
+            values.insert(0, "false")
+            given[name.removeprefix("no_")] = values
         else:
-            require(values, f"{flag(name)} needs a value")
-            is_none = is_optional and values[0] == "None"
-            words.append(f"{flag(name)}={'None' if is_none else _checked(name, hint, values[0])}")
-    return words
+            close = difflib.get_close_matches(name, hints, n=1)
+            advice = f"did you mean {flag(close[0])}?" if close else "see --help"
+            raise UsageError(f"unknown flag {spelled}; {advice}")
+    return given
 
 
-def _without_none(hint: Any) -> tuple[Any, bool]:
-    """For `int | None`: `int`, and that it is optional."""
-    if type(None) in typing.get_args(hint):
-        return next(option for option in typing.get_args(hint) if option is not type(None)), True
-    return hint, False
-
-
-def _checked(name: str, hint: Any, value: str) -> str:
-    if typing.get_origin(hint) is Literal:
-        choices = [str(choice) for choice in typing.get_args(hint)]
+def _respell(name: str, hint: Any, values: list[str]) -> list[str]:
+    """Check one flag's values, and spell it as tyro wants."""
+    is_optional = NoneType in typing.get_args(hint)
+    kind = next(kind for kind in typing.get_args(hint) if kind is not NoneType) if is_optional else hint
+    if typing.get_origin(kind) in (list, tuple):
+        return [flag(name), *values]
+    if hint is bool and not values:
+        return [flag(name)]
+    require(len(values) == 1, f"{flag(name)} needs a value, and only one; see --help")
+    (value,) = values
+    if hint is bool:
+        require(value.lower() in TRUE + FALSE, f"{flag(name)} takes True or False, not {value!r}")
+        return [flag(name if value.lower() in TRUE else f"no_{name}")]
+    if is_optional and value == "None":
+        return [flag(name), value]
+    if typing.get_origin(kind) is Literal:
+        choices = list(map(str, typing.get_args(kind)))
         require(value in choices, f"{flag(name)} takes one of {', '.join(choices)}, not {value!r}")
-    return repr(config._number(name, hint, value)) if hint in (int, float) else value
+    return [f"{flag(name)}={config.number(name, kind, value) if kind in (int, float) else value}"]

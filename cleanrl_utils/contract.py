@@ -3,10 +3,10 @@
 A script defines four names, and passes its `globals()` to `Run`:
 
 - `Args`: a dataclass with defaults, which has the fields of `Flags`.
-- `make_envs(args, seeds, video_name=None)`: a vector environment with a game per seed, which resets in the same
-  step and reports each whole episode in `infos["episode"]`.
+- `make_envs(args, seeds, video_name=None)`: a vector environment with one environment per seed, which resets in
+  the same step and reports each whole episode in `infos["episode"]`.
 - `make_network(args, envs)`: the module whose weights are the model.
-- `make_policy(args, network, seeds)`: a `Policy` for new games, one per seed.
+- `make_policy(args, network, seeds)`: a `Policy` for new episodes, one per seed.
 
 It may also define `check(args)`, which a sweep calls before its first run, and `show_outputs(network, outputs)`, which
 tells `enjoy --inspect` what to show of the network's outputs.
@@ -33,13 +33,13 @@ It may change on a resume, and does not make another experiment in a report.
 
 
 class Policy(Protocol):
-    """How an agent acts in evaluation and in `enjoy`. Any memory belongs here, indexed by game."""
+    """How an agent acts in evaluation and in `enjoy`. Any memory belongs here, indexed by environment."""
 
     def __call__(self, obs: Tensor, games: np.ndarray, firsts: np.ndarray, /) -> np.ndarray | Tensor:
         """An action for each row of `obs`, which is on the network's device.
 
-        `games` gives each row's index in `seeds`; a game that is over has no row. `firsts` is true where the row
-        opens an episode or a life.
+        `games` gives each row's index in `seeds`; an environment whose episode is over has no row. `firsts` is true
+        where the row starts an episode or a life.
         """
 
 
@@ -81,7 +81,7 @@ class Flags(Protocol):
 
 
 def checked_script(names: Mapping[str, Any]) -> SimpleNamespace:
-    """A script's global names, once it is sure that those of the contract are among them."""
+    """A script's global names, checked for those that the package needs."""
     require("__file__" in names, "a run keeps a copy of its script, so the script has to be a file")
     missing = ", ".join(name for name in ("Args", "make_envs", "make_network", "make_policy") if name not in names)
     require(not missing, f"{Path(names['__file__']).name} does not define {missing}; see docs/architecture.md")
@@ -89,9 +89,6 @@ def checked_script(names: Mapping[str, Any]) -> SimpleNamespace:
 
 
 def require_flags(args: Any, *needed: str) -> None:
-    """If `args` lacks a field that is `needed`, name all those of `Flags` that it lacks."""
-    missing = [name for name in Flags.__annotations__ if not hasattr(args, name)]
-    require(
-        set(needed).isdisjoint(missing),
-        f"Args lacks {', '.join(missing)}, which cleanrl_utils reads; copy those fields from one of the scripts",
-    )
+    """Stop with an error if `args` lacks a field that is `needed`."""
+    missing = ", ".join(name for name in needed if not hasattr(args, name))
+    require(not missing, f"Args lacks {missing}, which cleanrl_utils reads; copy those fields from one of the scripts")

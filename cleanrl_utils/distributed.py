@@ -19,20 +19,21 @@ _EXIT_SECONDS = 10
 
 
 def size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    """The number of processes, which are called ranks."""
+    return int(os.getenv("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
 def rank() -> int:
-    return int(os.environ["RANK"]) if size() > 1 else 0
-
-
-def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0)) if size() > 1 else 0
+    return 0 if is_alone() else int(os.environ["RANK"])
 
 
 def local_size() -> int:
     """The number of ranks on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if size() > 1 else 1
+    return 1 if is_alone() else int(os.getenv("LOCAL_WORLD_SIZE", 1))
+
+
+def local_rank() -> int:
+    return 0 if is_alone() else int(os.getenv("LOCAL_RANK", 0))
 
 
 def is_alone() -> bool:
@@ -47,6 +48,7 @@ def share(items: list[T]) -> list[T]:
 
 @contextmanager
 def connected(device: torch.device) -> Iterator[None]:
+    """Inside, the ranks can exchange values."""
     if is_alone() or dist.is_initialized():
         yield
         return
@@ -59,8 +61,8 @@ def connected(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
         raise
     except BaseException:
-        # The others may be waiting in an exchange, and so would an orderly goodbye. torchrun ends them once this
-        # process has gone, so it must not linger on its way out either.
+        # The other ranks may be waiting in an exchange, so an orderly shutdown would hang. torchrun ends them once
+        # this process has exited, which the timer makes sure of.
         atexit.register(faulthandler.dump_traceback_later, _EXIT_SECONDS, exit=True, file=2)
         raise
     dist.destroy_process_group()
@@ -117,6 +119,6 @@ def average_gradients(parameters: Iterable[torch.Tensor] | torch.optim.Optimizer
     if isinstance(parameters, torch.optim.Optimizer):
         parameters = [parameter for group in parameters.param_groups for parameter in group["params"]]
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    averaged = mean(torch.cat([gradient.flatten() for gradient in gradients]))
-    for gradient, values in zip(gradients, averaged.split([g.numel() for g in gradients]), strict=True):
-        gradient.copy_(values.view(gradient.shape))
+    flat = [gradient.flatten() for gradient in gradients]
+    for gradient, averaged in zip(gradients, mean(torch.cat(flat)).split(list(map(len, flat))), strict=True):
+        gradient.copy_(averaged.view_as(gradient))

@@ -11,7 +11,7 @@ class Float32Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting() or input.is_meta:  # which have no autocast
             return F.linear(input, self.weight, self.bias)
-        if not torch.is_autocast_enabled(input.device.type):  # leaving it takes longer than a small layer does
+        if not torch.is_autocast_enabled(input.device.type):  # switching it off takes longer than a small layer
             return F.linear(input.float(), self.weight, self.bias)
         with torch.autocast(input.device.type, enabled=False):
             return F.linear(input.float(), self.weight, self.bias)

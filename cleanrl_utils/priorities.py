@@ -1,4 +1,4 @@
-"""Drawing ids in proportion to their priorities. What a priority is, is for the script to say."""
+"""Drawing ids in proportion to their priorities. The script decides what a priority is."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ _BLOCK = 256  # slots
 class PriorityRing(Ring):
     """A ring of priorities, to keep beside a ring of transitions. An id whose priority is 0 is never drawn.
 
-    It is a sum tree of two wide levels, which NumPy searches faster than a deep one. A block's sum is taken anew
-    once it has changed, so rounding never builds up, and a checkpoint needs only the priorities.
+    It is a sum tree of two wide levels, which NumPy searches faster than a deep one. A block's sum is recomputed
+    after a change, so rounding never builds up, and a checkpoint needs only the priorities.
     """
 
     def __init__(self, capacity: int) -> None:

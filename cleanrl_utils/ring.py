@@ -1,18 +1,20 @@
-"""Fixed-size stores that keep the newest items, and that a checkpoint can save a part at a time."""
+"""Ring buffers, which keep the newest items. A checkpoint writes only the items that are new since the last one."""
 
+import weakref
 from typing import Any
 
 import cv2
 import numpy as np
 import torch
 
-from cleanrl_utils.accelerate import GPU_HEADROOM, transfer
+from cleanrl_utils.accelerate import gpu
 from cleanrl_utils.errors import require
+from cleanrl_utils.storage.serialization import Chunked
 
-_CONFIRMATIONS = 32
+_CONFIRMATIONS = 32  # calls of `confirm` that compare the frames
 
 
-class Ring:
+class Ring(Chunked):
     """Items get the ids 0, 1, 2, ... The newest `capacity` of them can be read and changed by id."""
 
     def __init__(self, capacity: int, dtype: np.dtype) -> None:
@@ -55,6 +57,7 @@ class Ring:
         self.data[self._slots(ids)] = items
 
     def write(self, first_id: int, items: Any) -> None:
+        """Store `items` from that id on, and leave `count` as it is. A checkpoint restores a ring this way."""
         start = first_id % self.capacity
         room = self.capacity - start
         if len(items) > room:
@@ -81,35 +84,36 @@ class FrameRing(Ring):
     def __init__(self, capacity: int, shape: tuple[int, ...], device: torch.device) -> None:
         super().__init__(0, np.dtype((np.uint8, shape)))
         self.capacity = capacity
-        self.data, self.device = transfer.zeros((capacity, *shape), np.uint8, device, GPU_HEADROOM)
-        self._for_cpu = device == transfer.HOST
+        self.data = gpu.frame_buffer((capacity, *shape), np.uint8, device)
+        self.device = gpu.HOST if gpu.on_host(self.data) else device
+        self._for_cpu = device == gpu.HOST
         self._confirmed = 0
 
     @property
-    def edits(self) -> int:
-        """Grows whenever a stored frame is changed in place."""
-        return self.data._version
+    def history(self) -> object:
+        """Tells a checkpoint that no stored frame was changed in place. Torch counts such changes."""
+        return weakref.ref(self), self.data._version, self.count - self._appended  # noqa: SLF001
 
     def upload(self, images: np.ndarray) -> torch.Tensor:
-        """`images`, where the frames are."""
-        return transfer.upload(images, self.device)
+        """`images` as a tensor on the device that holds the frames."""
+        return gpu.upload(images, self.device)
 
     def __getitem__(self, ids: np.ndarray) -> torch.Tensor:
-        return transfer.gather(self.data, self.upload(self._slots(ids)))
+        return gpu.gather(self.data, self.upload(self._slots(ids)))
 
     def __setitem__(self, ids: np.ndarray, items: Any) -> None:
-        self.data[self.upload(self._slots(ids))] = transfer.upload(items, self.device)
+        self.data[self.upload(self._slots(ids))] = gpu.upload(items, self.device)
 
     def _put(self, slot: int, items: Any) -> None:
-        transfer.upload(items, self.device, self.data.data[slot : slot + len(items)])  # which is not an edit
+        gpu.upload(items, self.device, self.data.data[slot : slot + len(items)])  # `.data` keeps `history` as it is
 
     def stacks(self, ids: np.ndarray) -> Any:
         """`self[ids]` for grey frames and ids of (n, depth), or of (batches, n, depth).
 
         A CPU gets them channels-last. On a GPU, several batches are left for the captured function to gather.
         """
-        if self.device != transfer.HOST and ids.ndim > 2:
-            return transfer.Rows(self.data, self._slots(ids))
+        if self.device != gpu.HOST and ids.ndim > 2:
+            return gpu.Rows(self.data, self._slots(ids))
         if not self._for_cpu or ids.shape[-1] == 1 or self.data.dim() != 3:
             return self[ids]
         planes = self[ids.reshape(-1, ids.shape[-1]).T].flatten(1, 2).numpy()
@@ -117,7 +121,10 @@ class FrameRing(Ring):
         return torch.from_numpy(pixels).unflatten(0, (*ids.shape[:-1], -1)).movedim(-1, -3)
 
     def confirm(self, ids: np.ndarray, stacks: np.ndarray) -> None:
-        """On its first calls, refuse `stacks` that are not the frames `ids`: an agent would learn from other ones."""
+        """On its first calls, stop with an error unless the frames `ids` are the observations `stacks`.
+
+        Otherwise the agent would learn from other images than those that it acts on.
+        """
         self._confirmed += 1
         if self._confirmed <= _CONFIRMATIONS:
             require(

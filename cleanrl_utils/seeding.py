@@ -1,9 +1,9 @@
-"""Seeds and random states."""
+"""Seeds, and the states of the global random generators: those of Python, NumPy and torch."""
 
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,18 +12,18 @@ PURPOSES = ("training", "evaluation", "rank")
 CPU = torch.device("cpu")
 
 
-def derive(seed: int, count: int, purpose: Literal["training", "evaluation", "rank"], step: int = 0) -> list[int]:
-    """`count` unrelated 31-bit seeds; a larger `count` extends the list.
+def derive(seed: int, count: int, purpose: str, step: int = 0) -> list[int]:
+    """`count` unrelated 31-bit seeds for one of the `PURPOSES`. A larger `count` extends the list.
 
-    The usual `seed + i` would give runs 1 and 2 all but one of their games in common. `step` is where a
-    resumed run starts, so that it does not replay its first games.
+    The usual `seed + i` would give runs 1 and 2 all but one of their environments in common. `step` is where a
+    resumed run starts, so that it does not replay its first episodes.
     """
     sequence = np.random.SeedSequence(seed, spawn_key=(PURPOSES.index(purpose), step))
     return (sequence.generate_state(count) >> 1).tolist()
 
 
 def seed_everything(seed: int, device: torch.device = CPU) -> None:
-    """The global generators that `get_states` covers. `torch.manual_seed` would also reseed every other GPU."""
+    """Seed the generators that `get_states` covers. `torch.manual_seed` would also reseed every other GPU."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -44,10 +44,11 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
 
 
 def get_states(device: torch.device) -> dict[str, Any]:
-    numpy_state: Any = np.random.get_state()
+    """The generators' states, in types that `torch.load` reads without unpickling code."""
+    algorithm, key, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
-        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
+        "numpy": (algorithm, np.asarray(key).tolist(), *rest),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
     }

@@ -2,108 +2,117 @@
 
 import functools
 import itertools
+import re
 import statistics
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from tabulate import tabulate
+
 from cleanrl_utils.errors import RunError
 from cleanrl_utils.storage import csv_logs, event_logs, layout, sweeps
 from cleanrl_utils.system import console, files
 
-_HEADER = ["run", "state", "step", "of", "return", "steps/s", "left", ""]
-_STATES = ("queued", "running", "stopped", "failed", "finished")
-_RECENT_EPISODES = 100
-_RECENT_SPEEDS = 5
+HEADER = ["run", "state", "step", "of", "return", "steps/s", "left", ""]
+STATES = ["queued", "running", "stopped", "failed", "finished"]
+RECENT_EPISODES = 100
+RECENT_SPEEDS = 5
+
+State = tuple[str, str]  # one of STATES, and a remark
 
 
-class _Judge:
-    """Locks tell the living from the dead. It asks each sweep, and Slurm, once."""
-
-    def __init__(self) -> None:
-        self._local_queue = functools.cache(sweeps.local_queue)
-
-    @functools.cached_property
-    def _slurm_queue(self) -> dict[str, str] | None:
-        try:
-            return sweeps.slurm_queue("--name=onefile-rl", timeout=10)
-        except RunError as error:
-            print(f"warning: {error}. Slurm's jobs are judged by their files alone.", file=sys.stderr)
-            return None
-
-    def state(self, place: sweeps.Place) -> tuple[str, str]:
-        """The state, and what else there is to say."""
-        log, lock = place.log, place.path / layout.LOCK
-        if (log and files.is_locked(log)) or files.is_locked(lock):
-            return "running", ""
-        job = sweeps.slurm_id(log) if log else None
-        if job and (found := (self._slurm_queue or {}).get(job)):
-            return "running" if found in ("RUNNING", "COMPLETING") else "queued", f"Slurm job {job}"
-        code = sweeps.exit_code(log) if log else None
-        if place.sweep and code is None and place.name in self._local_queue(place.sweep / sweeps.LOGS):
-            return "queued", ""
-        if log and (not log.exists() or _started_since(place.path, log)):
-            log = None
-        if layout.read_summary(place.path):
-            if log and code and (cause := sweeps.failure(log)):  # as when an upload or an extension failed
-                return "failed", f"it has a result, but its last start failed: {cause}; log: {log}"
-            return "finished", ""
-        if log:
-            cause = sweeps.failure(log)
-            return ("failed", f"{cause}; log: {log}") if cause else ("stopped", "")
-        if (place.path / layout.CONFIG).exists():
-            return _own_account(lock)
-        if job and self._slurm_queue is not None:
-            return "failed", f"Slurm job {job} left the queue without starting it; see sacct --jobs {job}"
-        return "queued", f"Slurm job {job}" if job else "no sweep is running; give its command again"
+@functools.cache
+def local_queue(sweep: Path) -> set[str]:
+    """The runs that live sweeps in this folder have started or will start."""
+    live = filter(files.is_locked, (sweep / sweeps.LOGS).glob("*.queue"))
+    return {name for path in live for name in path.read_text().splitlines()}
 
 
-def _started_since(folder: Path, log: Path) -> bool:
-    """Whether the run was resumed by hand, which makes the sweep's log an old one."""
-    noted = max(path.stat().st_mtime for path in (log, log.with_suffix(".exit")) if path.exists())
-    return layout.last_start(folder) > noted + 2
+@functools.cache
+def slurm_queue() -> dict[str, str] | None:
+    try:
+        return sweeps.slurm_queue(timeout=10)
+    except RunError as error:
+        print(f"warning: {error}. Slurm's jobs are judged by their files alone.", file=sys.stderr)
+        return None
 
 
-def _own_account(lock: Path) -> tuple[str, str]:
-    """Of a run that has no log. It notes in its lock file that it is running, and then how it ended."""
-    state, _, cause = (lock.read_text(encoding="utf-8", errors="replace") if lock.exists() else "").partition(": ")
-    if state == "running":
-        return "failed", sweeps.NO_WORD
-    if state == "failed":
-        return "failed", f"{cause}; it has no log, since no sweep started it"
-    return "stopped", "" if state == "stopped" else "or failed: it left no note of how it ended"
+def state_in_sweep(sweep: Path, name: str) -> State:
+    """The state of a run that a sweep planned, by the queues and the sweep's log."""
+    folder, log = sweep / name, sweeps.Log(sweep, name)
+    job, exit_code = log.note("job"), log.note("exit")
+    if files.is_locked(log.path):
+        return "running", ""
+    if job and (found := (slurm_queue() or {}).get(job)):
+        return "running" if found in ("RUNNING", "COMPLETING") else "queued", f"Slurm job {job}"
+    if not exit_code and name in local_queue(sweep):
+        return "queued", ""
+
+    if log.path.exists() and not was_resumed_by_hand(folder, log.path):
+        cause = log.failure()
+        # A run with a result can still have failed, in its upload for example.
+        if cause and (exit_code not in ("", "0") or not layout.read_summary(folder)):
+            return "failed", f"{cause}; log: {log.path}"
+        return "finished" if layout.read_summary(folder) else "stopped", ""
+    if (folder / layout.CONFIG).exists():
+        return own_state(folder)
+    if job and slurm_queue() is not None:
+        return "failed", f"Slurm job {job} left the queue without starting it; see sacct --jobs {job}"
+    return "queued", f"Slurm job {job}" if job else "no sweep is running; give its command again"
 
 
-def _progress(folder: Path) -> list[str]:
-    """The cells from the step to the time left, from the ends of the run's logs."""
-    total, summary = layout.read_config(folder)["args"]["total_timesteps"], layout.read_summary(folder)
+def was_resumed_by_hand(folder: Path, log: Path) -> bool:
+    """If so, the sweep's log is out of date."""
+    written = max(path.stat().st_mtime for path in (log, log.with_suffix(".exit")) if path.exists())
+    return layout.last_start(folder) > written + 2
+
+
+def own_state(folder: Path) -> State:
+    """The state of a run by its own files. Its lock file says "running", and later how the run ended."""
+    if layout.read_summary(folder):
+        return "finished", ""
+    lock = folder / layout.LOCK
+    state, _, cause = (lock.read_text(errors="replace") if lock.exists() else "").partition(": ")
+    if state in ("running", "failed"):
+        return "failed", cause or sweeps.NO_MESSAGE
+    return "stopped", "" if state else "or failed: it left no note of how it ended"
+
+
+def progress(folder: Path) -> list[str]:
+    """The cells from the step to the time left. Only the ends of the run's logs are parsed."""
+    total = layout.read_config(folder)["args"]["total_timesteps"]
     path = folder / layout.EPISODES
-    episodes = csv_logs.read(path, last=_RECENT_EPISODES)[-_RECENT_EPISODES:].tolist() if path.exists() else []
-    recent = f"{statistics.fmean(episode[1] for episode in episodes):.2f}" if episodes else "-"
+    episodes = csv_logs.read(path, last=RECENT_EPISODES)[-RECENT_EPISODES:].tolist() if path.exists() else []
+    recent_return = f"{statistics.fmean(episode[1] for episode in episodes):.2f}" if episodes else "-"
     step, _, _, seconds = episodes[-1] if episodes else (0, 0, 0, 0)
-    if summary:
+    if summary := layout.read_summary(folder):
         step, seconds = summary["global_step"], summary["wall_time"]
-    speed, left = step / seconds if seconds else 0, "-"
+    speed, time_left = step / seconds if seconds else 0, "-"
     if not summary:
         logged = event_logs.newest_first(layout.event_files(folder), "charts/SPS", event_logs.RECENT_BYTES)
-        if points := list(itertools.islice(logged, _RECENT_SPEEDS)):
-            step, speed = max(step, points[0][0]), statistics.harmonic_mean(speed for _, speed in points)
+        if points := list(itertools.islice(logged, RECENT_SPEEDS)):
+            steps, speeds = zip(*points, strict=True)
+            step, speed = max(step, *steps), statistics.harmonic_mean(speeds)
         if speed:
             minutes, second = divmod(round(max(0, total - step) / speed), 60)
-            left = f"{minutes // 60}:{minutes % 60:02}:{second:02}"
-    return [f"{step:,}", f"{total:,}", recent, f"{speed:,.0f}" if speed else "-", left]
+            time_left = f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+    return [f"{step:,}", f"{total:,}", recent_return, f"{speed:,.0f}" if speed else "-", time_left]
 
 
-def _cells(place: sweeps.Place, judge: _Judge) -> list[str]:
-    state, note, numbers = "failed", "", ["-"] * 5
+def row(place: sweeps.Place) -> list[str]:
+    state, remark, numbers = "failed", "", ["-"] * 5
     try:
-        state, note = judge.state(place)
+        if files.is_locked(place.path / layout.LOCK):
+            state = "running"
+        else:
+            state, remark = state_in_sweep(place.sweep, place.name) if place.sweep else own_state(place.path)
         if (place.path / layout.CONFIG).exists():
-            numbers = _progress(place.path)
-    except (OSError, ValueError, TypeError) as error:
-        note = f"{note}; {error}".removeprefix("; ")
-    return [str(place.path), state, *numbers, note]
+            numbers = progress(place.path)
+    except (OSError, ValueError, TypeError) as error:  # one damaged run does not hide the others
+        remark = f"{remark}; {error}".removeprefix("; ")
+    return [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", cell) for cell in (str(place.path), state, *numbers, remark)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -112,17 +121,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     places, faults = sweeps.survey(parser.parse(argv).folders)
     for fault in faults:
         print(f"warning: {fault}", file=sys.stderr)
-    judge = _Judge()
-    rows = [_cells(place, judge) for place in places]
-    table = [
-        ["".join(sign if sign.isprintable() else " " for sign in cell) for cell in row] for row in (_HEADER, *rows)
-    ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        cells = (format(cell, f"{side}{width}") for cell, side, width in zip(row, "<<>>>>><", widths, strict=True))
-        print("  ".join(cells).rstrip())
-    counts = Counter(row[1] for row in rows)
-    print(", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state]))
+    local_queue.cache_clear()
+    slurm_queue.cache_clear()
+    if rows := [row(place) for place in places]:
+        print(tabulate(rows, HEADER, "plain", disable_numparse=True, colalign=["left", "left", *["right"] * 5]))
+    counts = Counter(cells[1] for cells in rows)
+    print(", ".join(f"{counts[state]} {state}" for state in STATES if counts[state]))
 
 
 if __name__ == "__main__":

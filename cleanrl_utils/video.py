@@ -1,25 +1,18 @@
 """Episodes as mp4 files that a browser plays. Frames stream to ffmpeg, so memory stays flat."""
 
 import contextlib
-import itertools
-import sys
-from collections.abc import Generator
-from pathlib import Path
-from typing import Any, SupportsFloat
+import math
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from cleanrl_utils import VIDEOS
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.storage import layout
+from cleanrl_utils.system.console import first_line, say
 
 FPS = 15  # a step is 4 of Atari's 60 frames a second, and Procgen runs at 15
 MIN_HEIGHT = 400
-newest = layout.newest_video
-
-
-def folder_of(run_name: str) -> Path:
-    return layout.VIDEOS / run_name
 
 
 def require_ffmpeg() -> None:
@@ -33,103 +26,102 @@ def require_ffmpeg() -> None:
 
 def zoom(frame: np.ndarray) -> int:
     """The smallest even factor that makes `frame` watchable. Even, so that H.264's half-size colour stays sharp."""
-    return 2 * -(-MIN_HEIGHT // (2 * len(frame)))
+    return 2 * math.ceil(MIN_HEIGHT / 2 / len(frame))
 
 
 def is_recorded(episode: int) -> bool:
-    """Episodes 0, 1, 8, 27, ... and then every thousandth."""
+    """Episodes 0, 1, 8, 27 and so on, and then every thousandth."""
     return round(episode ** (1 / 3)) ** 3 == episode if episode < 1000 else episode % 1000 == 0
 
 
 class Recorder:
-    """Writes occasional episodes to `folder`. A file gets its .mp4 name once it is complete."""
+    """Writes occasional episodes to `videos/{name}/`. A file gets its .mp4 name once it is complete."""
 
-    def __init__(self, folder: Path, enlarge: bool = True, fps: float = FPS) -> None:
-        self.folder, self._enlarge, self._fps = folder, enlarge, fps
+    def __init__(self, name: str, fps: float = FPS, enlarge: bool = True) -> None:
         self.episode = 0
-        self._encoder: Generator[None, Any, None] | None = None
-        self._failed = False
+        self.episodes = math.inf  # this episode and later ones are not recorded
+        self._partial = VIDEOS.absolute() / name / "recording.partial"
+        self._fps, self._enlarge = fps, enlarge
+        self._encoder: Any = None
 
     @property
     def recording(self) -> bool:
-        return is_recorded(self.episode) and not self._failed
+        return self.episode < self.episodes and is_recorded(self.episode)
 
     def add(self, frame: Any) -> None:
         try:
-            self._encoder = self._encoder or self._open(frame)
+            if not self._encoder:
+                self._start(frame)
             self._encoder.send(np.ascontiguousarray(frame))
         except OSError as error:  # a video is not worth a run
-            print(f"warning: video recording stopped: {str(error).splitlines()[0]}", file=sys.stderr)
-            self._failed, self._encoder = True, None
+            say(f"warning: video recording stopped: {first_line(error)}")
+            self.episodes, self._encoder = 0, None
 
-    def _open(self, frame: np.ndarray) -> Generator[None, Any, None]:
+    def _start(self, frame: np.ndarray) -> None:
         import imageio_ffmpeg
 
-        self.folder.mkdir(parents=True, exist_ok=True)
-        scale = f"scale=iw*{zoom(frame)}:ih*{zoom(frame)}:flags=neighbor" if self._enlarge else "null"
-        encoder = imageio_ffmpeg.write_frames(
-            str((self.folder / "recording.partial").absolute()),
+        self._partial.parent.mkdir(parents=True, exist_ok=True)
+        factor = zoom(frame) if self._enlarge else 1
+        options = f"-vf scale=iw*{factor}:-1:flags=neighbor -preset veryfast -threads 1 -movflags +faststart -f mp4"
+        self._encoder = imageio_ffmpeg.write_frames(
+            str(self._partial),
             frame.shape[1::-1],
             fps=self._fps,
             quality=None,
             macro_block_size=1,
             ffmpeg_log_level="error",
-            output_params=f"-vf {scale} -preset veryfast -threads 1 -movflags +faststart -f mp4".split(),
+            output_params=options.split(),
         )
-        encoder.send(None)
-        return encoder
+        next(self._encoder)
 
     def end_episode(self) -> None:
-        self.close()
-        self.episode += 1
-
-    def close(self) -> None:
         if self._encoder:
             self._encoder.close()
-            self._encoder = None
-            suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))  # a resumed run counts from 0 again
-            paths = (self.folder / f"episode-{self.episode}{suffix}.mp4" for suffix in suffixes)
+            path, number = self._partial.with_name(f"episode-{self.episode}.mp4"), 1
+            while path.exists():  # a resumed run counts its episodes from 0 again
+                number += 1
+                path = path.with_stem(f"episode-{self.episode}-{number}")
             with contextlib.suppress(FileNotFoundError):  # ffmpeg failed, and has said why
-                (self.folder / "recording.partial").rename(next(path for path in paths if not path.exists()))
+                self._partial.rename(path)
+        self._encoder = None
+        self.episode += 1
 
 
 class RecordVideo(gym.Wrapper):
-    """Records one frame a step to `videos/{run_name}/`."""
+    """Records one environment, a frame a step."""
 
-    def __init__(self, env: gym.Env, run_name: str) -> None:
+    def __init__(self, env: gym.Env, name: str) -> None:
         super().__init__(env)
-        self.recorder = Recorder(folder_of(run_name))
+        self.recorder = Recorder(name)
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
+    def step(self, action: Any) -> Any:
+        _, _, terminated, truncated, _ = result = self.env.step(action)
         if self.recorder.recording:
             self.recorder.add(self.env.render())
         if terminated or truncated:
             self.recorder.end_episode()
-        return obs, reward, terminated, truncated, info
+        return result
 
     def close(self) -> None:
-        self.recorder.close()
+        self.recorder.end_episode()
         super().close()
 
 
 class RecordFirstEnv(gym.vector.VectorWrapper):
-    """Records the first environment of a pool to `videos/{run_name}/`; at most `episodes` of its episodes."""
+    """Records the first environment of a vector environment, a frame a step."""
 
-    def __init__(self, env: gym.vector.VectorEnv, run_name: str, episodes: float = np.inf) -> None:
+    def __init__(self, env: gym.vector.VectorEnv, name: str) -> None:
         super().__init__(env)
-        self.recorder = Recorder(folder_of(run_name), fps=env.metadata.get("video_fps") or FPS)
-        self.episodes = episodes
+        self.recorder = Recorder(name, env.metadata.get("video_fps") or FPS)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        if self.recorder.recording and self.recorder.episode < self.episodes:
-            frames: Any = self.env.render()
-            self.recorder.add(frames[0])
-        obs, rewards, terminations, truncations, infos = self.env.step(actions)
+    def step(self, actions: Any) -> Any:
+        if self.recorder.recording:
+            self.recorder.add(self.env.render()[0])  # type: ignore[index]
+        *_, infos = result = self.env.step(actions)
         if any("episode" in source and source["_episode"][0] for source in (infos, infos.get("final_info", {}))):
             self.recorder.end_episode()
-        return obs, rewards, terminations, truncations, infos
+        return result
 
-    def close(self, **kwargs: Any) -> None:
-        self.recorder.close()
-        super().close(**kwargs)
+    def close(self, **options: Any) -> None:
+        self.recorder.end_episode()
+        super().close(**options)

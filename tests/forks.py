@@ -7,9 +7,11 @@ import signal
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+TESTS = Path(__file__).resolve().parent
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.utils.tensorboard", "ale_py", "stable_baselines3", "tyro"])
+CONTEXT.set_forkserver_preload(["preloaded"])
 
 
 def heed_signals():
@@ -49,7 +51,8 @@ class Forked:
         self._process = CONTEXT.Process(target=_run, args=(words, variables, os.getcwd(), self._output.name))
         here = os.getcwd()
         os.chdir("/")  # the server outlives the test, and so must not be in its folder
-        self._process.start()
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(TESTS), str(TESTS.parent)])):
+            self._process.start()
         os.chdir(here)
         self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
 

@@ -14,7 +14,7 @@ from helpers import SCRIPTS
 import dqn_atari
 import ppo_procgen
 from cleanrl_utils import cli, config
-from cleanrl_utils.envs import pool
+from cleanrl_utils.envs import procgen
 from cleanrl_utils.system import machine
 
 
@@ -81,11 +81,11 @@ BAD = {
         ("--seed 1.5", "--seed takes a whole number"),
         ("--seed", "--seed needs a value"),
         ("--sed 1", "did you mean --seed"),
-        ("Pong", "flags start with --"),
+        ("Pong", "only one"),
         ("--cuda maybe", "--cuda takes True or False"),
         ("--precision fp16", "fp32, tf32, bf16"),
         ("--total-timesteps lots", "takes a number"),
-        ("--total-timesteps 1e999999", "too large"),
+        ("--total-timesteps 1e999999", "under 1e18"),
         ("--total-timesteps 0", "--total-timesteps must be 1 or more"),
         ("--learning-rate nan", "finite"),
         ("--learning-rate 1e999", "finite"),
@@ -103,7 +103,7 @@ BAD = {
         ("--run-dir /proc/run", "--run-dir"),
         (f"--run-dir {'x' * 300}", "--run-dir"),
         ("--load-model absent", "no model file"),
-        ("--load-model file --capture-video", "not a model file"),
+        ("--load-model file --capture-video", "not a state dict"),
         ("--upload-model", "hf auth login"),
         ("--load-model .", "not a run folder"),
         ("--transfer", "needs --load-model"),
@@ -154,7 +154,7 @@ BAD = {
         ("--env-id Pendulum-v1", r"has the actions Box.*discrete actions"),
         ("--env-id CartPol-v1", "Did you mean: `CartPole`"),
         ("--env-id nonesuch:Game-v0", "No module named 'nonesuch'"),
-        ("--env-id ALE/Pong-v5", "use ppo_atari.py"),
+        ("--env-id ALE/Pong-v5", "or ppo_atari.py"),
         ("--env-id coinrun", "use ppo_procgen.py"),
         ("--env-kwargs size=8", "takes a JSON object"),
         ("--env-kwargs '{\"size\": 8}'", "unexpected keyword argument 'size'"),
@@ -175,7 +175,7 @@ BAD = {
         ("--num-minibatches 7", "--num-minibatches must divide"),
         ("--num-minibatches 16384", "one sample each"),
         ("--num-envs 1 --num-steps 1 --num-minibatches 1", "raise --num-steps"),
-        ("--env-id CoinrunHard-v0", "coinrun with --distribution-mode hard"),
+        ("--env-id coinrn", "did you mean coinrun"),
         ("--total-timesteps 1000", "16,384 steps"),
         ("--num-levels -1", "--num-levels"),
         ("--num-levels 200 --start-level 2147483600", "32-bit"),
@@ -208,8 +208,8 @@ def test_missing_system_libraries_are_named(monkeypatch, capsys):
     def missing(*args):
         raise OSError("libGL.so.1: cannot open shared object file")
 
-    pool.load_qt.cache_clear()
-    monkeypatch.setattr(pool.ctypes, "CDLL", missing)
+    procgen.load_qt.cache_clear()
+    monkeypatch.setattr(procgen.ctypes, "CDLL", missing)
     assert re.search(r"(?s)libGL\.so\.1.*libgl1 and libglib2\.0-0", refusal(ppo_procgen, "", monkeypatch, capsys))
 
 

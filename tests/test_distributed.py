@@ -43,15 +43,17 @@ def spy_on_episodes(run, infos):
     saved["episodes"] += sys.modules["cleanrl_utils.envs"].finished_episodes(infos)
     log_episodes(run, infos)
 def spy_on_finish(run):
-    agent = run._parts.now()["agent"]
+    agent = run.parts.now()["agent"]
     saved["weights"] = {name: value.clone() for name, value in agent.state_dict().items()}
-    saved["scaler"] = {name: float(value) for name, value in run._parts.now()["reward_scaler"].state_dict().items()}
-    saved["seeds"], saved["draw"] = run._env_seeds(), torch.rand(1).item()
+    saved["scaler"] = {name: float(value) for name, value in run.parts.now()["reward_scaler"].state_dict().items()}
+    saved["draw"] = torch.rand(1).item()
     finish(run)
     updates[1](ppo.Batch(*(tensor.chunk(2)[rank] for tensor in torch.load("batch.pt"))))
     saved["gradient"] = torch.cat([parameter.grad.flatten() for parameter in agent.parameters()])
     saved["scaled"] = ppo.RewardScaler(2, 0.5)(np.array([[1.0, 2], [3, 6]][rank]), np.zeros(2, bool)).tolist()
     torch.save(saved, f"rank{rank}.pt")
+make_envs = ppo.make_envs
+ppo.make_envs = lambda *a: (saved.setdefault("seeds", a[1]), make_envs(*a))[1]
 Run.finish, Run.log_episodes = spy_on_finish, spy_on_episodes
 ppo.main()
 """
@@ -147,7 +149,7 @@ def test_ranks_exchange_nothing_during_a_rollout(monkeypatch):
         monkeypatch.setenv(name, value)
     counts, exchange = [], mock.Mock(return_value=False)
     monkeypatch.setattr(distributed, "is_alone", exchange)  # every exchange asks it first
-    monkeypatch.setattr("cleanrl_utils.run.progress._WRITE_SECONDS", 1e9)  # a lone rank also writes by the clock
+    monkeypatch.setattr("cleanrl_utils.run.metrics.WRITE_SECONDS", 1e9)  # a lone rank also writes by the clock
     for steps in (8, 16):
         exchange.reset_mock()
         train("ppo", f"run{steps}", num_steps=steps, total_timesteps=8 * steps, checkpoint_minutes=0)

@@ -9,10 +9,10 @@ import torch
 from test_replay import RandomGame, naive_transition, stacked
 
 import dqn_atari
-from benchmarks.priorities import held_bytes
 from cleanrl_utils import priorities
 from cleanrl_utils.errors import Diverged, RunError
 from cleanrl_utils.priorities import PriorityRing
+from cleanrl_utils.ring import Ring
 from cleanrl_utils.storage import checkpoint
 from cleanrl_utils.storage.checkpoint import Checkpoint
 from rainbow_atari import Args, ReplayBuffer
@@ -133,6 +133,12 @@ def test_replay_draws_weighs_and_sums_as_a_naive_one(seed, monkeypatch):
             assert abs(sample[2] - expected[2]) < 1e-5 and abs(sample[3] - expected[3]) < 1e-6
             assert expected[3] == 0 or np.array_equal(sample[4], expected[4])
         drawn = np.unique(ids)
+
+
+def held_bytes(replay):
+    rings = [part for part in vars(replay).values() if isinstance(part, Ring)]
+    arrays = [value for ring in rings for value in vars(ring).values() if hasattr(value, "nbytes")]
+    return sum(array.nbytes for array in arrays if getattr(array, "base", None) is None)
 
 
 def test_a_transition_takes_8_bytes_more_than_dqn_s():

@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 from helpers import DATA, contents, python, stop_at, summary, train
-from studies import EVENTS, write_run
+from studies import EVENTS, drawn, table, write_run
 
 from cleanrl_utils import benchmark, status
 from cleanrl_utils.errors import RunError, Stopped, UsageError
-from cleanrl_utils.report import study
-from cleanrl_utils.storage import sweeps
 from cleanrl_utils.system import files
 
 pytestmark = pytest.mark.quick
@@ -90,7 +88,7 @@ def test_a_live_sweep_s_runs_are_running_queued_and_failed(capsys):
         ("Stopped. The checkpoint is at step 5", None, "stopped", ""),
         ("Stopped. The checkpoint is at step 5\nSignalException: got signal 15", 1, "stopped", ""),
         ("KeyboardInterrupt", 130, "stopped", ""),
-        ("error: old\n$ python x.py --run-dir y\nstep 5", None, "failed", "it ended without a word"),
+        ("error: old\n$ python x.py --run-dir y\nstep 5", None, "failed", "it ended without a message"),
         ("error: loss is nan\nLower the learning rate.", 1, "failed", "error: loss is nan; log: runs/logs/a=1/"),
         ("[rank1]: KeyError: 'a'\ntorch.errors.ChildFailedError:\n=====", 1, "failed", "KeyError: 'a'; log"),
         ("Bus error", 135, "failed", "exit code 135 after: Bus error"),
@@ -99,8 +97,8 @@ def test_a_live_sweep_s_runs_are_running_queued_and_failed(capsys):
 def test_a_run_that_is_over_is_judged_by_its_log(log, code, state, note, capsys):
     (job,) = planned("a")
     unfinished(job.name)
-    job.log.write_text(f"$ python x.py --run-dir y\n{log}\n")
-    sweeps.note_exit(job.log, code)
+    job.log.path.write_text(f"$ python x.py --run-dir y\n{log}\n")
+    job.log.write_note("exit", "" if code is None else str(code))
     for folder in ("runs", str(job.run_dir)):
         (row,) = states(capsys, folder).values()
         assert row[0] == state and "".join(row[6:]).startswith(note) and bool(note) == (len(row) > 6)
@@ -109,9 +107,9 @@ def test_a_run_that_is_over_is_judged_by_its_log(log, code, state, note, capsys)
 def test_a_dead_sweep_has_no_queue_and_a_run_resumed_by_hand_no_log(capsys):
     waiting, resumed = planned("waiting", "resumed")
     Path("runs/logs/host-1.queue").write_text(f"{waiting.name}\n{resumed.name}\n")
-    resumed.log.write_text("error: old")
+    resumed.log.path.write_text("error: old")
     unfinished(resumed.name).joinpath(EVENTS.replace("1000000000", "9000000000")).touch()
-    sweeps.note_exit(resumed.log, 1)
+    resumed.log.write_note("exit", "1")
     found = states(capsys)
     resumed.run_dir.joinpath("summary.json").write_text('{"global_step": 1, "wall_time": 1}')
     assert states(capsys)["resumed__seed1"][0] == "finished"
@@ -120,7 +118,7 @@ def test_a_dead_sweep_has_no_queue_and_a_run_resumed_by_hand_no_log(capsys):
 
 @pytest.mark.parametrize(
     ("noted", "state", "note"),
-    [("stopped", "stopped", ""), ("running", "failed", "without a word"), ("failed: a: b", "failed", "a: b;")],
+    [("stopped", "stopped", ""), ("running", "failed", "without a message"), ("failed: a: b", "failed", "a: b")],
 )
 def test_a_run_outside_a_sweep_is_judged_by_its_own_note(noted, state, note, capsys):
     unfinished("a").joinpath(".lock").write_text(noted)
@@ -140,7 +138,7 @@ def test_a_real_run_notes_how_it_ended(monkeypatch, capsys):
 
 def test_slurm_is_asked_about_its_jobs(monkeypatch, capsys):
     for number, job in enumerate(planned("pending", "running", "gone")):
-        sweeps.note_slurm_id(job.log, f"7_{number}")
+        job.log.write_note("job", f"7_{number}")
     Path("squeue").write_text("#!/bin/sh\necho '7_0 PENDING'; echo '7_1 RUNNING'")
     Path("squeue").chmod(0o755)
     monkeypatch.setenv("PATH", os.getcwd())
@@ -158,14 +156,15 @@ def test_a_damaged_run_is_named_and_the_rest_are_shown(capsys):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_released_runs_have_a_status_and_a_score(version, capsys):
+def test_released_runs_have_a_status_and_a_score(version, capsys, monkeypatch):
     with tarfile.open(DATA / f"runs_v{version}.tar.xz") as archive:
         archive.extractall("runs", filter="data")
     assert states(capsys)["dqn"][:3] == ["finished", "160", "160"]
-    (dqn, ppo), problems = study.load([Path("runs")])
-    assert not problems and dqn.runs[0].protocol["noop_max"] == 30 and ppo.runs[0].summary == summary("runs/ppo")
+    drawn(monkeypatch)
+    assert "noop_max 30" in Path("reports/report.md").read_text()
+    assert float(table("scores.csv")[1]["evaluation"]) == summary("runs/ppo")["evaluation"]["mean_return"]
 
 
 def test_it_imports_no_large_library():
     output = python("-X", "importtime", "-m", "cleanrl_utils.status", write_run("a"), fresh=True)
-    assert "1 finished" in output and not re.search(r"\| +(torch|pyarrow|matplotlib|gymnasium|tqdm)$", output, re.M)
+    assert "1 finished" in output and not re.search(r"\| +(torch|pyarrow|matplotlib|gymnasium|pandas)$", output, re.M)

@@ -1,25 +1,29 @@
-"""Play a trained agent from a run folder, a model file or the Hugging Face Hub, and report its score."""
+"""Play a trained agent from a run folder, a model file or the Hugging Face Hub, and print its score."""
 
 import dataclasses
+import os
+import signal
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
-from cleanrl_utils import agent, scores, video
+from cleanrl_utils import VIDEOS, agent, scores, video
 from cleanrl_utils.accelerate import gpu
-from cleanrl_utils.enjoy.window import Window
-from cleanrl_utils.envs import atari, require_frames, suites
-from cleanrl_utils.errors import require
+from cleanrl_utils.envs import atari, ids
+from cleanrl_utils.errors import Stopped, UsageError, require
 from cleanrl_utils.evals import Evaluation, loop
 from cleanrl_utils.scores import stats
+from cleanrl_utils.storage import layout as layout
 from cleanrl_utils.storage import models
 from cleanrl_utils.system import console, files
 
-LEVEL_FLAGS = ("distribution_mode", "num_levels", "start_level")
+_PROTOCOL = ("env_id", "seed", "distribution_mode", "num_levels", "start_level", *atari.Protocol._fields)
+_SCRIPT_FLAGS = {*_PROTOCOL, "env_kwargs", "eval_episodes", "eval_epsilon"}  # where given, they replace the model's
 
 
 @dataclass
@@ -35,13 +39,13 @@ class Args:
     exp_name: str | None = None
     """The experiment's name, in a repository's default name. None: dqn_atari."""
     env_id: str | None = None
-    """The game. None: the one it was trained on."""
+    """The environment. None: the one it was trained on."""
     seed: int | None = None
-    """Seeds the games and the actions. None: the run's, which repeats its final evaluation."""
+    """Seeds the environments and the actions. None: the run's, which repeats its final evaluation."""
     eval_episodes: int | None = None
     """Whole episodes to play. None: the run's number."""
     eval_epsilon: float | None = None
-    """The chance of a random action, where the script has that flag. None: the run's."""
+    """The probability of a random action, where the script has that flag. None: the run's."""
     distribution_mode: Literal["easy", "hard", "extreme", "memory", "exploration"] | None = None
     """Procgen's kind of level. None: the run's."""
     num_levels: int | None = None
@@ -49,7 +53,7 @@ class Args:
     start_level: int | None = None
     """The first Procgen level's id. None: the run's."""
     script: str | None = None
-    """Take the network and games from this training script. It is run, so it must be one you trust."""
+    """Take the network, policy and environments from this training script. It is run, so it must be one you trust."""
     capture_video: bool = False
     """Record the first episode under videos/."""
     render: bool = False
@@ -69,115 +73,112 @@ class Args:
 
 
 def enjoy(args: Args) -> Evaluation:
-    json_path = args.json and str(console.path(args.json))
-    if json_path:
-        files.require_writable(Path(json_path).parent, "--json")
-        require(not Path(json_path).is_dir(), f"--json: {json_path} is a folder; name a file")
+    if args.json:
+        files.require_writable(console.path(args.json).parent, "--json")
+        require(not console.path(args.json).is_dir(), f"--json: {args.json} is a folder; name a file")
     if args.capture_video or args.inspect:
         video.require_ffmpeg()
-        files.require_writable(video.folder_of(""), "--inspect" if args.inspect else "--capture-video")
-    model, copy = find_model(args)
-    if args.run_dir:
-        print(f"Playing {models.describe(model)}.")
+        files.require_writable(VIDEOS, "--capture-video or --inspect")
+    model = _find_model(args)
+    print(f"Playing {models.describe(model)}.")
+    given = {name: value for name, value in vars(args).items() if name in _SCRIPT_FLAGS and value is not None}
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
-    player = agent.Agent(model, copy, args.script, device, _given(args))
-    script, settings, network = player._script, player.args, player.network
-    if device == "cuda":  # as in the run's own evaluation
-        flags = {"cuda": True, "torch_deterministic": True} | vars(settings)
-        precision = flags.get("precision") or ("tf32" if flags["cuda"] else "fp32")
-        gpu.set_arithmetic(precision, flags["torch_deterministic"])
-    if args.capture_video or args.inspect or args.render:
-        require_frames(player._envs)
+    player = agent.Agent(model, args.script, device, given)
+    flags = vars(player.args)
+    if device == "cuda":  # compute as the run's own evaluation did
+        precision = flags.get("precision") or ("tf32" if flags.get("cuda", True) else "fp32")
+        gpu.set_arithmetic(precision, flags.get("torch_deterministic", True))
 
-    with player._code, ExitStack() as stack:
-        name = f"{files.safe_name(settings.env_id)}__enjoy__{settings.seed}__{int(time.time())}"
-        video_name = name if args.capture_video else None
-        show = stack.enter_context(closing(Window(settings.env_id))).show if args.render else None
-        watch = None
+    name = f"{files.safe_name(player.args.env_id)}__enjoy__{player.args.seed}__{int(time.time())}"
+    options: dict[str, Any] = {"video_name": name if args.capture_video else None}
+    with ExitStack() as stack:
+        if args.render:
+            options["show"] = stack.enter_context(window(player.args.env_id))
         if args.inspect:
-            from cleanrl_utils.enjoy._inspector import Inspector
+            from cleanrl_utils.enjoy.inspector import Inspector
 
-            watch = Inspector(script, settings, network, f"{name}-inspect", *_captions(model, settings))
-            stack.callback(watch.close)
-        evaluation = loop.play(script, settings, network, video_name, show, watch=watch)
-        has_own_levels = all(getattr(args, name) is None for name in LEVEL_FLAGS[1:])
-        if has_own_levels and (unseen := loop.on_held_out_levels(settings)):
-            evaluation.held_out = loop.play(script, unseen, network, show=show)
+            options["watch"] = stack.enter_context(closing(Inspector(player, model, f"{name}-inspect")))
+        evaluation = player.evaluate(held_out=args.num_levels is None and args.start_level is None, **options)
 
-    report(evaluation, str(model.algorithm), settings, json_path)
-    for folder in (name, f"{name}-inspect"):
-        if path := video.newest(video.folder_of(folder)):
-            print(f"Video: {path}")
+    result = _report(evaluation, player.args, "Levels")
+    if evaluation.held_out:
+        result["held_out"] = _report(evaluation.held_out, loop.on_held_out_levels(player.args), "Held-out levels")
+        print(f"Generalisation gap: {result['generalization_gap']:.2f}")
+    if args.json:
+        files.write_json(console.path(args.json), result)
+    for path in VIDEOS.glob(f"{name}*/*.mp4"):
+        print(f"Video: {path}")
     return evaluation
 
 
-def find_model(args: Args) -> tuple[models.Model, Path | None]:
-    """The model, with all that is known of its flags, and the local copy of the script that trained it."""
-    sources = [args.run_dir, args.model_path, args.hf_repository or args.hf_entity]
-    local = args.run_dir or args.model_path
+def _find_model(args: Args) -> models.Model:
+    local, remote = args.run_dir or args.model_path, args.hf_repository or args.hf_entity
+    sources = [source for source in (args.run_dir, args.model_path, remote) if source]
     require(
-        sum(map(bool, sources)) == 1 or (not local and args.env_id),
+        len(sources) <= 1 and (local or args.hf_repository or args.env_id),
         "give one of --run-dir, --model-path and --hf-repository",
     )
     require(args.run_dir or args.snapshot is None, "--snapshot needs --run-dir")
     if local:
-        return agent._on_disk(console.path(local), args.snapshot)
+        return agent.on_disk(console.path(local), args.snapshot)
     from cleanrl_utils import huggingface
 
-    entity = args.hf_entity or "cleanrl"
-    if args.hf_repository:
-        repo_ids = [args.hf_repository if "/" in args.hf_repository else f"{entity}/{args.hf_repository}"]
-    else:
-        require(args.env_id, "--hf-entity needs --env-id; or give --hf-repository")
-        exp_name, seed = args.exp_name or "dqn_atari", 1 if args.seed is None else args.seed  # CleanRL's defaults
-        repo_ids = huggingface._repo_ids(entity, str(args.env_id), exp_name, seed)
-    return agent._on_hub(repo_ids, args.exp_name), None
+    # The defaults are CleanRL's.
+    seed = 1 if args.seed is None else args.seed
+    name = args.hf_repository or huggingface.default_repo_id("", str(args.env_id), args.exp_name or "dqn_atari", seed)
+    return agent.on_hub(name if "/" in name else f"{args.hf_entity or 'cleanrl'}/{name}", args.exp_name)
 
 
-def _given(args: Args) -> dict[str, Any]:
-    shared = ("env_id", "env_kwargs", "seed", "eval_episodes", "eval_epsilon", "max_episode_frames", *LEVEL_FLAGS)
-    return {name: getattr(args, name) for name in shared if getattr(args, name) is not None}
-
-
-def _captions(model: models.Model, settings: Any) -> tuple[str, str]:
-    suite, game = suites.identify(settings.env_id)
-    step = model.label.get("step")
-    facts: list[Any] = [model.flags.get("exp_name"), isinstance(step, int) and f"after {step:,} steps of training"]
-    facts += [getattr(settings, "distribution_mode", None) and f"{settings.distribution_mode} mode"]
-    title = game if suite is suites.OTHER else game.replace("_", " ").title()
-    return f"{str(model.algorithm or 'An agent').replace('_', '-').upper()} plays {title}", ", ".join(
-        filter(None, facts)
-    )
-
-
-def report(evaluation: Evaluation, algorithm: str, settings: Any, json_path: str | None) -> None:
-    result = evaluation.as_dict() | _describe(evaluation, settings, "Levels")
-    if evaluation.held_out:
-        result["held_out"] |= _describe(evaluation.held_out, loop.on_held_out_levels(settings), "Held-out levels")
-        print(f"Generalisation gap: {result['generalization_gap']:.2f}")
-    if json_path:
-        files.write_json(Path(json_path), result)
-
-
-def _describe(evaluation: Evaluation, settings: Any, heading: str) -> dict[str, Any]:
-    """Print one set of episodes, and give what `--json` adds about it."""
-    if hasattr(settings, "num_levels"):
-        first, mode = getattr(settings, "start_level", 0), getattr(settings, "distribution_mode", "easy")
-        ids = f"{first:,} to {first + settings.num_levels - 1:,}" if settings.num_levels else "all"
-        print(f"{heading}: {'the one level' if mode == 'exploration' else ids}, in {mode} mode")
-    for i, (score, length, cut) in enumerate(zip(evaluation.returns, evaluation.lengths, evaluation.cut, strict=True)):
+def _report(evaluation: Evaluation, args: Any, heading: str) -> dict[str, Any]:
+    """Print one set of episodes, and give what `--json` holds about it."""
+    protocol = {name: getattr(args, name) for name in _PROTOCOL if hasattr(args, name)}
+    mode = protocol.get("distribution_mode", "")
+    if "num_levels" in protocol:
+        first = protocol.get("start_level", 0)
+        levels = f"{first:,} to {first + args.num_levels - 1:,}" if args.num_levels else "all"
+        print(f"{heading}: {levels}, in {mode} mode")
+    for i, score in enumerate(evaluation.returns):
         level = f", level {evaluation.levels[i]}" if evaluation.levels else ""
-        print(
-            f"episode {i}: return {score:g}, length {length}{level}{f' (cut at the {evaluation.limit})' if cut else ''}"
-        )
+        cut = f" (cut at the {evaluation.limit})" if evaluation.cut[i] else ""
+        print(f"episode {i}: return {score:g}, length {evaluation.lengths[i]}{level}{cut}")
+    print(f"{args.env_id}: {dataclasses.replace(evaluation, held_out=None)}")
+
     interval = stats.interval([evaluation.returns], stats.mean)
-    print(f"{settings.env_id}: {dataclasses.replace(evaluation, held_out=None)}")
     if interval:
         print(f"95% interval of the mean: {interval[0]:.2f} to {interval[1]:.2f}")
-    normalized = scores.normalized(evaluation.mean, settings.env_id, getattr(settings, LEVEL_FLAGS[0], ""))
+    normalized = scores.normalized(evaluation.mean, args.env_id, mode)
     if normalized is not None:
-        print(f"Score: {normalized:.3f}, {suites.identify(settings.env_id)[0].scale}")
-    names = ("env_id", "seed", *LEVEL_FLAGS, *atari.Protocol._fields)
-    protocol = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
-    levels = {"levels": evaluation.levels} if evaluation.levels else {}
-    return {"interval": interval, "normalized_score": normalized} | levels | protocol
+        print(f"Score: {normalized:.3f}, {ids.identify(args.env_id)[0].scale}")
+    extras = {"levels": evaluation.levels, "interval": interval, "normalized_score": normalized}
+    return evaluation.as_dict() | extras | protocol
+
+
+@contextmanager
+def window(title: str) -> Iterator[Callable]:
+    """Gives `show(frame)`, which runs at game speed. Closing the window or Escape stops the program, like Ctrl-C."""
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    import pygame
+
+    try:
+        pygame.display.init()
+    except pygame.error as error:
+        raise UsageError(f"--render cannot open a window ({error}); use --capture-video") from None
+    is_visible = pygame.display.get_driver() not in ("offscreen", "dummy") or "SDL_VIDEODRIVER" in os.environ
+    require(is_visible, "--render needs a screen, and there is none; use --capture-video")
+    pygame.display.set_caption(title)
+    clock = pygame.time.Clock()
+
+    def show(frame: np.ndarray) -> None:
+        image = pygame.transform.scale_by(pygame.surfarray.make_surface(frame.swapaxes(0, 1)), video.zoom(frame))
+        screen = pygame.display.get_surface() or pygame.display.set_mode(image.get_size())
+        screen.blit(image, (0, 0))
+        pygame.display.flip()
+        clock.tick(video.FPS)
+        for event in pygame.event.get():
+            if event.type == pygame.QUIT or (event.type == pygame.KEYDOWN and event.key == pygame.K_ESCAPE):
+                raise Stopped(signal.SIGINT)
+
+    try:
+        yield show
+    finally:
+        pygame.display.quit()

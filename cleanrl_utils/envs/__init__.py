@@ -1,27 +1,44 @@
-"""The games, as Gymnasium environments that reset in the same step and report whole episodes."""
+"""What all environments share.
 
-from typing import Any
+Scripts work with Gymnasium vector environments that follow two conventions:
+
+- They reset in the same step: where an episode ends, `step` returns the first observation of the next one.
+- They report the raw return and the length of each finished episode in `infos["episode"]`.
+
+`ids` says what an `--env-id` means. `atari`, `procgen` and `own` each make one kind of environment.
+"""
+
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import batch_space
 
 from cleanrl_utils.errors import require
+from cleanrl_utils.system import machine
+
+
+def episode_reports(infos: dict[str, Any]) -> list[tuple[int, float, int]]:
+    """The environment index, return and length of each episode that a vector step finished."""
+    return [
+        (index, float(source["episode"]["r"][index]), int(source["episode"]["l"][index]))
+        for source in (infos.get("final_info", {}), infos)
+        if "episode" in source
+        for index in source["_episode"].nonzero()[0].tolist()
+    ]
 
 
 def finished_episodes(infos: dict[str, Any]) -> list[tuple[float, int]]:
     """The return and length of each episode that a vector step finished."""
-    return [(score, length) for _, score, length in episode_reports(infos)]
+    return [report[1:] for report in episode_reports(infos)]
 
 
-def episode_reports(infos: dict[str, Any]) -> list[tuple[int, float, int]]:
-    """The same, each after the index of its game."""
-    return [
-        (game, float(source["episode"]["r"][game]), int(source["episode"]["l"][game]))
-        for source in (infos.get("final_info", {}), infos)
-        if "episode" in source
-        for game in source["_episode"].nonzero()[0].tolist()
-    ]
+def require_frames(envs: Any) -> None:
+    require(envs.render_mode, 'this environment has no images to record or show; add "rgb_array" to its render_modes')
 
 
 def recorded(envs: Any, video_name: str | None) -> Any:
-    """A game, or the first of a vector environment, recorded to `videos/{video_name}/`; with no name, as it is."""
+    """Record an environment, or the first of a vector environment, to `videos/{video_name}/`, if there is a name."""
     if not video_name:
         return envs
     from cleanrl_utils import video
@@ -30,17 +47,12 @@ def recorded(envs: Any, video_name: str | None) -> Any:
     return (video.RecordFirstEnv if hasattr(envs, "num_envs") else video.RecordVideo)(envs, video_name)
 
 
-def require_frames(envs: Any) -> None:
-    require(envs.render_mode, 'this game gives no pictures to record or show; add "rgb_array" to its render_modes')
-
-
 def seeded(envs: Any, seeds: list[int]) -> Any:
-    """`envs`, whose first `reset` takes `seeds` unless it is given others. Their random actions follow those too."""
-
-    plain_reset, unused = envs.reset, [seeds]
+    """Seed the action spaces of a vector environment, and make `seeds` the default of its first `reset`."""
+    plain_reset, default = envs.reset, {"seed": seeds}
 
     def reset(*, seed: Any = None, **options: Any) -> Any:
-        first = unused.pop() if unused else None
+        first = default.pop("seed", None)
         return plain_reset(seed=first if seed is None else seed, **options)
 
     envs.reset = reset
@@ -50,6 +62,72 @@ def seeded(envs: Any, seeds: list[int]) -> Any:
 
 
 def unwrap(env: Any) -> list[Any]:
-    """An environment and all that it wraps, from the outside in; the games of a vector environment too."""
+    """An environment and all that it wraps, from the outside in, including the members of a vector environment."""
     inner = [env.env] if env is not env.unwrapped and "env" in vars(env) else vars(env).get("envs", [])
     return [env, *(layer for each in inner for layer in unwrap(each))]
+
+
+class PoolEnv(gym.vector.VectorEnv):
+    """The base of `AtariPool` and `ProcgenPool`, which adapt EnvPool to the conventions above.
+
+    EnvPool takes its seeds when it is made, so `reset` ignores them.
+    """
+
+    render_mode = "rgb_array"
+
+    def __init__(self, task: str, seeds: list[int], shape: tuple[int, ...], **options: Any) -> None:
+        import envpool  # these two take seconds to import, and reports need neither
+
+        from cleanrl_utils import distributed
+
+        self.num_envs = len(seeds)
+        threads = max(1, min(self.num_envs, machine.cores() // distributed.local_size()))
+        self.pool: Any = envpool.make_gymnasium(
+            task, num_envs=self.num_envs, num_threads=threads, seed=seeds, render_mode="rgb_array", **options
+        )
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+        self.single_action_space = self.pool.action_space
+        self.single_observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self._keys = self.pool._state_keys  # noqa: SLF001
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Emulators cannot be copied, so the copy of a network that holds its `envs` shares them."""
+        return self
+
+    def _reset_all(self) -> tuple[np.ndarray, dict[str, Any]]:
+        self.returns, self.lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)  # of the current episodes
+        return self.pool.reset()
+
+    def _step_all(self, actions: Any) -> dict[str, Any]:
+        """The agent's step. EnvPool would accept a bad action, or crash the process."""
+        actions = np.asarray(actions)
+        if actions not in self.action_space:
+            raise ValueError(f"expected actions in {self.action_space}, got {actions}")
+        state = self._step_some(actions, np.arange(self.num_envs))
+        self.returns += state["reward"]
+        self.lengths += 1
+        return state
+
+    def _step_some(self, actions: np.ndarray, indices: np.ndarray) -> dict[str, Any]:
+        """Step the environments at `indices`, and return EnvPool's arrays by name.
+
+        EnvPool's public `step` is these two calls plus slow conversions. Its version is pinned.
+        """
+        indices = indices.astype(np.int32)
+        self.pool._send([indices, indices, actions.astype(np.int32)])  # noqa: SLF001
+        return dict(zip(self._keys, self.pool._recv(), strict=True))  # noqa: SLF001
+
+    def _report_episodes(self, indices: np.ndarray, infos: dict[str, Any]) -> None:
+        for index in indices:
+            if self.lengths[index]:  # an episode can end before the agent's first step
+                self._add_info(infos, {"episode": {"r": self.returns[index], "l": self.lengths[index]}}, index)
+                self.returns[index] = self.lengths[index] = 0
+
+    def render(self) -> tuple[np.ndarray]:
+        """The first environment's screen, in colour."""
+        return (self.pool.render()[0],)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.pool.close()

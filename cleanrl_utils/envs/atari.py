@@ -1,29 +1,32 @@
-"""Atari: game ids, and two back ends that play the same game in the same way."""
+"""Atari, on two back ends that give the same frames and rewards: Gymnasium's wrappers, and EnvPool.
 
+A script's `make_env` builds the wrappers from the pieces here. `vectorize` uses the faster `AtariPool` in their
+place, but only while `make_env` is unedited.
+"""
+
+import ast
 import functools
 import inspect
 import math
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from contextlib import closing
+from typing import Any, NamedTuple, Self
 
 import ale_py
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils import checks
-from cleanrl_utils.envs import recorded
+from cleanrl_utils.envs import PoolEnv, recorded
 from cleanrl_utils.envs.ids import atari_game
-from cleanrl_utils.envs.pool import PoolEnv, import_envpool
-from cleanrl_utils.storage import script_code
+from cleanrl_utils.errors import require
 
 NOOP_MAX = 30
 FRAME_SKIP = 4
 MAX_FRAMES = 108_000
-MAX_STEPS = (MAX_FRAMES - NOOP_MAX) // FRAME_SKIP  # whole steps, so that a cut game has a true last frame
 ENV_BYTES = 5_000_000  # memory per emulator, roughly
-_LARGEST_PENALTY = -50_000  # no game takes so much at once
-_IMITATED = "fa45d386"  # the digest of `make_env`'s thunk, which the tests hold against `AtariPool` step by step
+_LARGEST_PENALTY = -50_000  # no game takes away so many points at once
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
@@ -37,31 +40,32 @@ class Protocol(NamedTuple):
     noop_max: int = NOOP_MAX
     full_action_space: bool = False
     max_episode_frames: int = MAX_FRAMES
-    grey_first: bool = False  # what a model knows if it does not say; the scripts' own default is True
+    grey_first: bool = False  # for a model that does not record it; the scripts' default is True
 
     @classmethod
-    def of(cls, flags: dict[str, Any]) -> "Protocol":
+    def of(cls, flags: dict[str, Any]) -> Self:
         return cls(**{name: flags[name] for name in cls._fields if name in flags})
 
     @property
     def rules(self) -> dict[str, Any]:
-        """Those that make scores comparable."""
+        """Those that have to match for scores to be comparable."""
         return {name: value for name, value in self._asdict().items() if name != "grey_first"}
 
     @property
     def noops(self) -> int:
-        """The most idle frames that open a game. EnvPool always plays one, so both back ends do."""
+        """The most idle frames that start a game. EnvPool always plays one, so both back ends do."""
         return max(1, self.noop_max)
 
     @property
     def max_steps(self) -> int:
-        """The whole steps that fit in `max_episode_frames`, beside the no-ops."""
+        """The whole steps that fit beside the no-ops, so that a truncated game has a true final frame."""
         return (self.max_episode_frames - max(NOOP_MAX, self.noop_max)) // FRAME_SKIP
 
     def check(self) -> None:
-        checks.between(self, 0, 1000, "noop_max")
-        # A life can open with three steps that are not the agent's, and EnvPool counts frames in 32 bits.
-        checks.between(self, max(NOOP_MAX, self.noop_max) + 4 * FRAME_SKIP, 10**9, "max_episode_frames")
+        require(0 <= self.noop_max <= 1000, f"--noop-max must be from 0 to 1000, not {self.noop_max}")
+        # A life can start with three steps that are not the agent's, and EnvPool counts frames in 32 bits.
+        fewest = max(NOOP_MAX, self.noop_max) + 4 * FRAME_SKIP
+        require(fewest <= self.max_episode_frames <= 1e9, f"--max-episode-frames must be from {fewest} to 1e9")
 
 
 STANDARD = Protocol()
@@ -75,46 +79,64 @@ def make_game(
     `grey` gives the emulator's own grey frames, from which EnvPool starts too. Videos stay in colour.
     """
     game = atari_game(env_id)
-    options: dict[str, Any] = {"repeat_action_probability": game.sticky_actions, "full_action_space": full_action_space}
-    options |= {"obs_type": "grayscale" if grey else "rgb", "max_num_frames_per_episode": max_frames}
-    env = gym.make(f"ALE/{game.name}-v5", frameskip=1, render_mode="rgb_array", **options)
-    return gym.wrappers.TransformReward(env, _unwrapped_score)
+    env = gym.make(
+        f"ALE/{game.name}-v5",
+        frameskip=1,
+        repeat_action_probability=game.sticky_actions,
+        full_action_space=full_action_space,
+        max_num_frames_per_episode=max_frames,
+        obs_type="grayscale" if grey else "rgb",
+        render_mode="rgb_array",
+    )
+    return gym.wrappers.TransformReward(env, _undo_rollover)
 
 
-def _unwrapped_score(reward: Any) -> Any:
-    """Where a game's counter wraps, as UpNDown's does at a million, the emulator takes all those points away."""
+def _undo_rollover(reward: Any) -> Any:
+    """When a score rolls over, as UpNDown's does at a million, the emulator takes all those points away."""
     return reward + 10 ** math.ceil(math.log10(-reward)) if reward < _LARGEST_PENALTY else reward
 
 
-def has_noop(env: gym.Env) -> bool:
+def has_noop(env: Any) -> bool:
     """Whether a game can start with no-ops. Backgammon and a few others have no such action."""
-    emulator: Any = env.unwrapped
-    return emulator.get_action_meanings()[0] == "NOOP"
+    return env.unwrapped.get_action_meanings()[0] == "NOOP"
 
 
-def has_fire(env: gym.Env) -> bool:
+def has_fire(env: Any) -> bool:
     """Whether a life can start with FIRE and the action after it."""
-    emulator: Any = env.unwrapped
-    return "FIRE" in emulator.get_action_meanings()[1:-1]
+    return "FIRE" in env.unwrapped.get_action_meanings()[1:-1]
 
 
-@functools.cache
-def _inspect(name: str, full_action_space: bool = False) -> tuple[bool, int, bool]:
-    """Whether the game has FIRE, its number of actions, and whether it has no-ops and the usual screen."""
-    with make_game(name, full_action_space) as env:
-        actions: Any = env.action_space
-        found = has_fire(env), int(actions.n), has_noop(env) and env.observation_space.shape == (210, 160, 3)
-    return found
+class ReportGames(gym.Wrapper):
+    """The outermost wrapper, which reports each whole game in `info["episode"]`.
 
+    The score "r" comes from a `RecordEpisodeStatistics` beneath the life and reward wrappers. The length "l"
+    counts the agent's steps, without those that wrappers take to start a life. A game that ends during one of
+    those is reported by `reset`. The first `reset` uses `seed` unless it is given another.
+    """
 
-def envpool_plays(env_id: str, full_action_space: bool = False) -> bool:
-    """EnvPool crops screens taller than 210 lines, and lacks a few games or gives them other actions."""
-    name = atari_game(env_id).name
-    _, actions, is_usual = _inspect(name, full_action_space)
-    envpool = import_envpool()
-    if not is_usual or f"{name}-v5" not in envpool.list_all_envs():
-        return False
-    return envpool.make_spec(f"{name}-v5", full_action_space=full_action_space).gymnasium_action_space.n == actions
+    def __init__(self, env: gym.Env, seed: int) -> None:
+        super().__init__(env)
+        self.first_seed: int | None = seed
+        self.scores = env.get_wrapper_attr("return_queue")
+        self.steps = 0
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=self.first_seed if seed is None else seed, options=options)
+        self.first_seed = None
+        return obs, self._report(info)
+
+    def step(self, action: Any) -> Any:
+        *outcome, info = self.env.step(action)
+        self.steps += 1
+        return *outcome, self._report(info)
+
+    def _report(self, info: dict[str, Any]) -> dict[str, Any]:
+        info.pop("episode", None)
+        if self.scores and self.steps:
+            info["episode"] = {"r": float(self.scores[0]), "l": self.steps}
+            self.steps = 0
+        self.scores.clear()
+        return info
 
 
 def vectorize(
@@ -125,81 +147,100 @@ def vectorize(
     video_name: str | None = None,
     protocol: Protocol = STANDARD,
 ) -> gym.vector.VectorEnv:
-    """The games that `thunks` make. EnvPool stands in for those of an unedited `make_env`, and for no others."""
+    """The environments that `thunks` make, as one vector environment: on EnvPool if asked, and if that is the same."""
     if backend == "envpool":
-        if not envpool_plays(env_id, protocol.full_action_space):
-            print(f"EnvPool crops or lacks {env_id}, so it runs on the gymnasium back end.")
-        elif not protocol.grey_first:
-            print("EnvPool makes frames grey first, so with --no-grey-first the games run on the gymnasium back end.")
-        elif not all(_is_imitated(thunk, env_id, protocol) for thunk in thunks):
-            print(
-                "EnvPool cannot follow make_env once it is edited, so the games run on the slower gymnasium back end."
-            )
+        if not protocol.grey_first:
+            obstacle = "makes frames grey first"
+        elif not all(_is_standard(thunk, env_id, seed, protocol) for thunk, seed in zip(thunks, seeds, strict=False)):
+            obstacle = "cannot follow make_env once it is edited"
+        elif not _probe(env_id, protocol.full_action_space)[0]:
+            obstacle = f"crops or lacks {env_id}"
         else:
-            return recorded(AtariPool(env_id, seeds, protocol.noops, protocol.max_steps, protocol), video_name)
+            return recorded(AtariPool(env_id, seeds, protocol), video_name)
+        print(f"EnvPool {obstacle}, so the environments run on the slower gymnasium back end.")
     return gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
-def _is_imitated(thunk: Callable[[], gym.Env], env_id: str, protocol: Protocol = STANDARD) -> bool:
-    """No trial would do: an edit may touch one game of many, or act only late in a game."""
-    try:
-        source, given = textwrap.dedent(inspect.getsource(thunk)), inspect.getclosurevars(thunk).nonlocals
-    except (OSError, TypeError):
-        return False
-    is_same_game = (given.get("env_id"), given.get("protocol", STANDARD)) == (env_id, protocol)
-    return is_same_game and script_code.digest(source.encode()) == _IMITATED
+def standard_make_env(env_id: str, seed: int, idx: int, capture_video: bool, run_name: str, protocol: Protocol) -> Any:
+    """The preprocessing that `AtariPool` reproduces: the scripts' `make_env`, as it was released.
 
-
-class ReportGames(gym.Wrapper):
-    """The outermost wrapper: puts each whole game in `info["episode"]`.
-
-    The score "r" comes from a `RecordEpisodeStatistics` beneath the life and reward wrappers. The length "l"
-    counts the agent's steps, not those that the wrappers take for it. A game that ends during one of those is
-    reported by `reset`. The first `reset` uses `seed` unless it is given another.
+    The tests compare the two step by step. Do not edit `thunk`, or users' copies of the scripts would lose EnvPool.
     """
+    atari = sys.modules[__name__]  # as the scripts call this module
 
-    def __init__(self, env: gym.Env, seed: int) -> None:
-        super().__init__(env)
-        self.first_seed: int | None = seed
-        self.scores = env.get_wrapper_attr("return_queue")
-        self.steps = 0
+    def thunk() -> gym.Env:
+        from stable_baselines3.common import atari_wrappers as wrappers
 
-    def _report(self, info: dict[str, Any]) -> dict[str, Any]:
-        info.pop("episode", None)
-        if self.scores and self.steps:
-            info["episode"] = {"r": float(self.scores[0]), "l": self.steps}
-            self.steps = 0
-        self.scores.clear()
-        return info
+        env = atari.make_game(env_id, protocol.full_action_space, protocol.max_episode_frames, protocol.grey_first)
+        if atari.has_noop(env):
+            env = wrappers.NoopResetEnv(env, noop_max=protocol.noops)
+        env = wrappers.MaxAndSkipEnv(env, skip=atari.FRAME_SKIP)
+        env = gym.wrappers.TimeLimit(env, protocol.max_steps)
+        if capture_video and idx == 0:
+            env = recorded(env, run_name)
+        env = gym.wrappers.RecordEpisodeStatistics(env)
+        if protocol.episodic_life:
+            env = wrappers.EpisodicLifeEnv(env)
+        if protocol.fire_reset and atari.has_fire(env):
+            env = wrappers.FireResetEnv(env)
+        if protocol.clip_rewards:
+            env = wrappers.ClipRewardEnv(env)
+        if protocol.grey_first:
+            env = gym.wrappers.ResizeObservation(env, (84, 84))
+        else:
+            env = gym.wrappers.ReshapeObservation(wrappers.WarpFrame(env, 84, 84), (84, 84))
+        env = gym.wrappers.FrameStackObservation(env, 4)
+        env.action_space.seed(seed)
+        return atari.ReportGames(env, seed)
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self.steps += 1
-        return obs, reward, terminated, truncated, self._report(info)
+    return thunk
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        seed, self.first_seed = self.first_seed if seed is None else seed, None
-        obs, info = self.env.reset(seed=seed, options=options)
-        return obs, self._report(info)
+
+def _is_standard(thunk: Any, env_id: str, seed: int, protocol: Protocol) -> bool:
+    """Whether `thunk` has the code of the standard one, apart from comments and layout, and these arguments.
+
+    A trial rollout could not tell: an edit may act only late in a game.
+    """
+    try:
+        given = inspect.getclosurevars(thunk).nonlocals
+        is_same_code = _syntax(thunk) == _syntax(standard_make_env(env_id, 0, 0, False, "", protocol))
+    except (OSError, TypeError, SyntaxError):  # not a plain function in a file
+        return False
+    return is_same_code and [given.get(name) for name in ("env_id", "seed", "protocol")] == [env_id, seed, protocol]
+
+
+def _syntax(function: Any) -> str:
+    return ast.dump(ast.parse(textwrap.dedent(inspect.getsource(function.__code__))))
+
+
+@functools.cache
+def _probe(env_id: str, full_action_space: bool) -> tuple[bool, bool]:
+    """Whether EnvPool plays this game as the emulator does, and whether the game has FIRE.
+
+    EnvPool crops screens taller than 210 lines, and lacks a few games or gives them other actions.
+    """
+    import envpool
+
+    task = f"{atari_game(env_id).name}-v5"
+    with closing(make_game(env_id, full_action_space)) as env:
+        is_supported = (
+            has_noop(env)
+            and env.observation_space.shape == (210, 160, 3)
+            and task in envpool.list_all_envs()
+            and envpool.make_spec(task, full_action_space=full_action_space).gymnasium_action_space == env.action_space
+        )
+        return is_supported, has_fire(env)
 
 
 class AtariPool(PoolEnv):
     """The standard preprocessing, on EnvPool's threads.
 
-    EnvPool skips, resizes and greys the frames. Lives, FIRE and stacking are done here, because its own
-    versions differ from the wrappers that published scores use. `noop_max` and `max_steps` stand in for the protocol's.
+    EnvPool skips, greys and resizes the frames. Lives, FIRE and stacking are done here, because its own versions
+    differ from the wrappers that published scores use.
     """
 
-    def __init__(
-        self,
-        env_id: str,
-        seeds: list[int],
-        noop_max: int = NOOP_MAX,
-        max_steps: int = MAX_STEPS,
-        protocol: Protocol = STANDARD,
-    ) -> None:
-        if noop_max < 1 or max_steps < 4:
-            raise ValueError("EnvPool needs noop_max of 1 or more, and a life needs max_steps of 4 or more")
+    def __init__(self, env_id: str, seeds: list[int], protocol: Protocol = STANDARD) -> None:
+        protocol.check()
         game = atari_game(env_id)
         super().__init__(
             f"{game.name}-v5",
@@ -207,64 +248,52 @@ class AtariPool(PoolEnv):
             (4, 84, 84),
             stack_num=1,
             frame_skip=FRAME_SKIP,
-            noop_max=noop_max,
+            noop_max=protocol.noops,
             use_fire_reset=False,
-            max_episode_steps=max_steps,
+            max_episode_steps=protocol.max_steps,
             repeat_action_probability=game.sticky_actions,
             full_action_space=protocol.full_action_space,
         )
         self._protocol = protocol
-        self.fire_actions = (1, 2) if protocol.fire_reset and _inspect(game.name, protocol.full_action_space)[0] else ()
-        self.stacks = np.zeros((self.num_envs, 4, 84, 84), np.uint8)
-        self.lives = np.zeros(self.num_envs, np.int32)
+        self._fire_actions = (1, 2) if protocol.fire_reset and _probe(env_id, protocol.full_action_space)[1] else ()
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
-        frames, info = self._reset_pool()
-        self.stacks, self.lives[:] = np.repeat(frames, 4, axis=1), info["lives"]
-        self._begin_life(np.arange(self.num_envs), self.fire_actions, {})
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        frames, info = self._reset_all()
+        self.stacks, self.lives = np.repeat(frames, 4, axis=1), info["lives"]
+        self._start_life(np.arange(self.num_envs), self._fire_actions, {})
         return self.stacks, {"lives": self.lives.copy()}
 
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        state = self._advance(self._checked(actions), self._everyone)
-        rewards, lives, game_over = state["reward"], state["info:lives"], state["info:terminated"].astype(bool)
-        self.stacks = np.concatenate([self.stacks[:, 1:], state["obs"]], axis=1)
-        self.returns += rewards
-        self.lengths += 1
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        state = self._step_all(actions)
+        lives, game_over = state["info:lives"], state["info:terminated"].astype(bool)
         lost_life = (lives > 0) & (lives < self.lives)  # some games play on with 0 lives
-        self.lives[:] = lives
         terminations = game_over | lost_life if self._protocol.episodic_life else game_over
         truncations = state["trunc"] & ~game_over
+        rewards = np.sign(state["reward"]) if self._protocol.clip_rewards else state["reward"]
+        self.stacks, self.lives = np.concatenate([self.stacks[:, 1:], state["obs"]], axis=1), lives
 
-        infos: dict[str, Any] = {}
-        done = terminations | truncations
-        if len(ids := done.nonzero()[0]):
+        infos, done = {}, terminations | truncations
+        if done.any():
             infos = {"final_obs": self.stacks.copy(), "_final_obs": done}
-            self._finish_episodes(state["done"].nonzero()[0], infos)
+            self._report_episodes(state["done"].nonzero()[0], infos)
             # EnvPool takes this no-op as the reset of a finished game, and plays it in one that goes on.
-            self._begin_life(ids, (0, *self.fire_actions), infos)
-        infos["lives"] = self.lives.copy()
-        return (
-            self.stacks,
-            np.sign(rewards) if self._protocol.clip_rewards else rewards,
-            terminations,
-            truncations,
-            infos,
-        )
+            self._start_life(done.nonzero()[0], (0, *self._fire_actions), infos)
+        return self.stacks, rewards, terminations, truncations, infos | {"lives": self.lives.copy()}
 
-    def _advance(self, actions: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
-        state = super()._advance(actions, ids)
-        if min(rewards := state["reward"].tolist()) < _LARGEST_PENALTY:
-            state["reward"][:] = list(map(_unwrapped_score, rewards))
+    def _step_some(self, actions: np.ndarray, indices: np.ndarray) -> dict[str, Any]:
+        state = super()._step_some(actions, indices)
+        state["reward"][:] = [_undo_rollover(reward) for reward in state["reward"].tolist()]
         return state
 
-    def _begin_life(self, ids: np.ndarray, actions: tuple[int, ...], infos: dict[str, Any]) -> None:
+    def _start_life(self, indices: np.ndarray, actions: Sequence[int], infos: dict[str, Any]) -> None:
+        """Take `actions` for the agent, and fill each stack with the last frame. A game that ends starts again."""
         for action in actions:
-            state = self._advance(np.full(len(ids), action), ids)
-            self.stacks[ids], self.lives[ids] = state["obs"], state["info:lives"]
-            self.returns[ids] += state["reward"]
+            state = self._step_some(np.full(len(indices), action), indices)
+            self.stacks[indices], self.lives[indices] = state["obs"], state["info:lives"]
+            self.returns[indices] += state["reward"]
             if (over := state["done"]).any():
-                self._finish_episodes(ids[over], infos)
-                self._begin_life(ids[over], (0, *self.fire_actions), infos)
-                ids = ids[~over]
-                if not len(ids):
+                self._report_episodes(indices[over], infos)
+                self._start_life(indices[over], (0, *self._fire_actions), infos)
+                if over.all():
                     return
+                indices = indices[~over]

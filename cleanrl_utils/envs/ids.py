@@ -1,40 +1,81 @@
-"""What an `--env-id` means."""
+"""What an `--env-id` means: its suite (Atari, Procgen or other), its game, and any rules that it fixes."""
 
 import difflib
 import functools
 import re
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from cleanrl_utils.errors import UsageError
+import gymnasium as gym
 
-PROCGEN_MODES = {
-    "bigfish": (),
-    "bossfight": (),
-    "caveflyer": ("memory", "exploration"),
-    "chaser": ("extreme",),
-    "climber": ("exploration",),
-    "coinrun": ("exploration",),
-    "dodgeball": ("extreme", "memory"),
-    "fruitbot": (),
-    "heist": ("memory", "exploration"),
-    "jumper": ("memory", "exploration"),
-    "leaper": ("extreme", "exploration"),
-    "maze": ("memory", "exploration"),
-    "miner": ("memory",),
-    "ninja": ("exploration",),
-    "plunder": (),
-    "starpilot": ("extreme",),
-}
-"""Each game's modes beyond easy and hard."""
+from cleanrl_utils.errors import UsageError, require
 
-# Each form of an Atari id, in lower case: how it is spelled, and its chance of a sticky action.
-_FORMS = {
-    "*": ("*", 0.0),
-    "*noframeskip-v4": ("*NoFrameskip-v4", 0.0),
-    "*noframeskip-v0": ("*NoFrameskip-v0", 0.25),
-    "ale/*-v5": ("ALE/*-v5", 0.25),
-}
-_EITHER_FORM = "*NoFrameskip-v4 for no sticky actions, or ALE/*-v5 for sticky actions (0.25)"
+
+class Suite(NamedTuple):
+    """What differs between families of environments."""
+
+    name: str
+    games_at_once: int  # episodes that an evaluation plays in parallel
+    games_per_env: int  # episodes in one vector environment: 1 where stepping finished ones would be slow
+    max_steps: int  # where an evaluation cuts an episode, whatever its own time limit
+    has_lives: bool  # if so, `terminated` may be a lost life and not the end of the episode
+    scale: str  # how its scores are normalised
+    limit: str  # what its time limit is called
+    scripts: str  # which scripts train on it
+
+
+ATARI = Suite(
+    name="Atari",
+    games_at_once=16,
+    games_per_env=1,
+    max_steps=26_992,  # that of `atari.STANDARD`
+    has_lives=True,
+    scale="human-normalised, with the table of google-deepmind/dqn_zoo",
+    limit="frame cap",
+    scripts="dqn_atari.py or ppo_atari.py",
+)
+PROCGEN = Suite(
+    name="Procgen",
+    games_at_once=128,
+    games_per_env=128,
+    max_steps=10_000,
+    has_lives=False,
+    scale="range-normalised, with the table of openai/train-procgen",
+    limit="frame cap",
+    scripts="ppo_procgen.py",
+)
+OTHER = Suite(
+    name="other",
+    games_at_once=16,
+    games_per_env=1,
+    max_steps=100_000,
+    has_lives=False,
+    scale="",
+    limit="time limit",
+    scripts="ppo.py",
+)
+
+PROCGEN_GAMES = (
+    "bigfish",
+    "bossfight",
+    "caveflyer",
+    "chaser",
+    "climber",
+    "coinrun",
+    "dodgeball",
+    "fruitbot",
+    "heist",
+    "jumper",
+    "leaper",
+    "maze",
+    "miner",
+    "ninja",
+    "plunder",
+    "starpilot",
+)
+
+# The probability of a sticky action for each form of an Atari id, in lower case and with * for the game.
+_STICKY_ACTIONS = {"*": 0.0, "*noframeskip-v4": 0.0, "*noframeskip-v0": 0.25, "ale/*-v5": 0.25}
 
 
 class AtariGame(NamedTuple):
@@ -43,73 +84,76 @@ class AtariGame(NamedTuple):
 
     @property
     def name(self) -> str:
+        """As in SpaceInvaders."""
         return self.rom.title().replace("_", "")
 
 
 @functools.cache
-def atari_roms() -> dict[str, str]:
-    import ale_py  # noqa: F401  (registers the games)
-    import gymnasium as gym
+def _atari_roms() -> dict[str, str]:
+    """Each ROM, by its name without underscores."""
+    import ale_py  # noqa: F401 (registers the games)
 
     roms = [spec.kwargs["game"] for name, spec in gym.registry.items() if re.fullmatch(r"ALE/\w+-v5", name)]
     return {rom.replace("_", ""): rom for rom in roms}
 
 
-def _nearest(name: str, advice: dict[str, str], otherwise: str) -> str:
-    """`advice` gives, for each known name in lower case, what to type for it."""
-    close = difflib.get_close_matches(name, advice, n=1)
-    return f"did you mean {advice[close[0]]}?" if close else otherwise
+def _split_atari(env_id: str) -> tuple[str, str]:
+    """The game and the form of an id: `ALE/SpaceInvaders-v5` gives `spaceinvaders` and `ale/*-v5`."""
+    pattern = r"(?s)(?:ale_py:)?(ale/|)(.*?)((?:noframeskip|deterministic)?(?:-v\d+)?)\Z"
+    prefix, game, suffix = re.findall(pattern, env_id.lower())[0]
+    return game.replace("_", ""), f"{prefix}*{suffix}"
 
 
-def split_atari(env_id: str) -> tuple[str, str]:
-    """The game without underscores, and the form of the id with * in its place; both in lower case."""
-    name = env_id.lower().removeprefix("ale_py:")  # the module that Gymnasium would import
-    match = re.fullmatch(r"(ale/)?(.*?)((?:noframeskip|deterministic)?(?:-v\d+)?)", name, re.DOTALL)
-    assert match
-    return match[2].replace("_", ""), f"{match[1] or ''}*{match[3]}"
+def identify(env_id: str) -> tuple[Suite, str]:
+    """The suite, and one name for all the ids of the game."""
+    name = re.sub(r"^(?:procgen:)?procgen-(\w+)-v0$", r"\1", env_id.lower())
+    if name in PROCGEN_GAMES:
+        return PROCGEN, name
+    rom = _atari_roms().get(_split_atari(env_id)[0])
+    return (ATARI, rom) if rom else (OTHER, env_id)
 
 
-def procgen_name(env_id: str) -> str:
-    return re.sub(r"^(?:procgen:)?procgen-(\w+)-v0$", r"\1", env_id.lower())
+def of(args: Any) -> Suite:
+    """The suite of a run, with room for the longer episodes that `--max-episode-frames` may allow."""
+    suite, frames = identify(args.env_id)[0], getattr(args, "max_episode_frames", 0)
+    return suite._replace(max_steps=frames // 4) if frames > 108_000 else suite
 
 
-def _refuse_if_foreign(env_id: str, kind: str) -> None:
-    import gymnasium as gym
-
-    module, _, name = env_id.rpartition(":")
-    if module not in ("", "ale_py", "procgen") or name in gym.registry:
-        raise UsageError(f"--env-id {env_id} is not {kind} game; ppo.py plays any Gymnasium game with discrete actions")
+def rules(env_id: str) -> dict[str, Any]:
+    """What an id fixes beside the game. Only a script with its own `make_env` accepts an ambiguous Atari id."""
+    form = _split_atari(env_id)[1]
+    return {"sticky_actions": _STICKY_ACTIONS.get(form, f"as in {form}")} if identify(env_id)[0] is ATARI else {}
 
 
-def atari_game(env_id: str) -> AtariGame:
-    key, form = split_atari(env_id)
-    roms = atari_roms()
-    if key not in roms:
-        if procgen_name(env_id) in PROCGEN_MODES:
-            raise UsageError(f"--env-id {env_id} is a Procgen game; use ppo_procgen.py")
-        _refuse_if_foreign(env_id, "an Atari")
-        # A hint mends the game's name and keeps the rules. Where the id leaves those in doubt, it offers both.
-        spelled = _FORMS[form][0] if form in _FORMS and not re.search(r"\W|v\d", key) else _EITHER_FORM
-        advice = {known: spelled.replace("*", AtariGame(rom, 0).name) for known, rom in roms.items()}
-        hint = _nearest(key, advice, "try one such as Breakout or Pong, or ppo.py for other games")
-        raise UsageError(f"--env-id {env_id!r} is not an Atari game; {hint}")
-    if form not in _FORMS:
-        raise UsageError(
-            f"--env-id {env_id} is ambiguous: use {_EITHER_FORM.replace('*', AtariGame(roms[key], 0).name)}"
-        )
-    return AtariGame(roms[key], _FORMS[form][1])
+def task(env_id: str) -> object:
+    """A value that is equal for two spellings of one game under the same rules."""
+    return identify(env_id), rules(env_id)
+
+
+def _game_in(suite: Suite, env_id: str, valid_ids: Iterable[str]) -> str:
+    """The game of an id that has to be in `suite`. Otherwise the error names the right script, or the nearest id."""
+    found, game = identify(env_id)
+    if found is suite:
+        return game
+    problem = f"--env-id {env_id!r} is not in the {suite.name} suite"
+    require(found is OTHER, f"{problem}; use {found.scripts}")
+    close = difflib.get_close_matches(env_id, valid_ids, n=1)
+    advice = f"did you mean {close[0]}?" if close else "ppo.py plays any Gymnasium environment with discrete actions"
+    raise UsageError(f"{problem}; {advice}")
 
 
 def procgen_game(env_id: str) -> str:
-    name = procgen_name(env_id)
-    if name in PROCGEN_MODES:
-        return name
-    if split_atari(env_id)[0] in atari_roms():
-        raise UsageError(f"--env-id {env_id} is an Atari game; use dqn_atari.py or ppo_atari.py")
-    _refuse_if_foreign(env_id, "a Procgen")
-    advice = {game: game for game in PROCGEN_MODES}
-    for game in PROCGEN_MODES:  # EnvPool's ids, such as CoinrunHard-v0, hold the mode too
-        modes = ("easy", "hard", "extreme", "memory", "exploration")
-        advice |= {game + mode: f"{game} with --distribution-mode {mode}" for mode in modes}
-    hint = _nearest(re.sub(r"procgen|-v\d+$|[\W_]", "", name), advice, f"the games are {', '.join(PROCGEN_MODES)}")
-    raise UsageError(f"--env-id {env_id!r} is not a Procgen game; {hint}")
+    return _game_in(PROCGEN, env_id, PROCGEN_GAMES)
+
+
+def atari_game(env_id: str) -> AtariGame:
+    names = (AtariGame(rom, 0).name for rom in _atari_roms().values())
+    valid_ids = (each for name in names for each in (name, f"{name}NoFrameskip-v4", f"ALE/{name}-v5"))
+    rom, form = _game_in(ATARI, env_id, valid_ids), _split_atari(env_id)[1]
+    name = AtariGame(rom, 0).name
+    require(
+        form in _STICKY_ACTIONS,
+        f"--env-id {env_id} is ambiguous: use {name}NoFrameskip-v4 for no sticky actions, "
+        f"or ALE/{name}-v5 for sticky actions (0.25)",
+    )
+    return AtariGame(rom, _STICKY_ACTIONS[form])

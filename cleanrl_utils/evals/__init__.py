@@ -1,7 +1,7 @@
-"""Evaluation: seeded, on raw rewards and whole games.
+"""Evaluation: seeded, on raw rewards and whole episodes. `evals.loop` plays them.
 
-Each episode gets an environment and a random stream of its own, so short episodes are not favoured and
-nothing that training uses is touched.
+Each episode gets an environment and a random stream of its own, so short episodes are not favoured and nothing that
+training uses is touched.
 """
 
 from collections.abc import Iterator
@@ -19,33 +19,29 @@ from cleanrl_utils.errors import Diverged, RunError, require
 
 @dataclass
 class Evaluation:
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
-    cut: list[bool] = field(default_factory=list)
-    """Whether each game was stopped at the frame cap."""
+    """Each list has an entry for each episode."""
+
+    returns: list[float]
+    lengths: list[int]
+    cut: list[bool]
+    """Whether it was stopped at the `limit`."""
     held_out: "Evaluation | None" = None
     """The same on levels that training never saw, where there are any."""
     levels: list[int] = field(default_factory=list)
-    """The id of each episode's level, in Procgen."""
-    limit: str = field(default="frame cap", compare=False)
-    """What cuts a game, in words."""
+    """The id of its level, in Procgen."""
+    limit: str = "frame cap"
 
     @property
     def mean(self) -> float:
         return float(np.mean(self.returns))
 
-    def add(self, episodes: list[tuple[float, int, bool]]) -> None:
-        for score, length, cut in episodes:
-            self.returns.append(score)
-            self.lengths.append(length)
-            self.cut.append(cut)
-
     def as_dict(self) -> dict[str, Any]:
-        content = {"mean_return": self.mean, "std_return": float(np.std(self.returns))}
+        """As in `summary.json`."""
+        content: dict[str, Any] = {"mean_return": self.mean, "std_return": float(np.std(self.returns))}
+        content |= {"returns": self.returns, "lengths": self.lengths, "cut": self.cut}
         if self.held_out:
-            content["generalization_gap"] = self.mean - self.held_out.mean
-        episodes = {"returns": self.returns, "lengths": self.lengths, "cut": self.cut}
-        return content | episodes | ({"held_out": self.held_out.as_dict()} if self.held_out else {})
+            content |= {"generalization_gap": self.mean - self.held_out.mean, "held_out": self.held_out.as_dict()}
+        return content
 
     def __str__(self) -> str:
         text = f"mean return {self.mean:.2f} +/- {np.std(self.returns):.2f} over {len(self.returns)} episodes"
@@ -58,29 +54,30 @@ class Evaluation:
 
 @contextmanager
 def playing(network: nn.Module) -> Iterator[torch.device]:
-    """Put `network` in evaluation mode for a while, and give its device.
+    """Put `network` in evaluation mode for a while, without gradients, and give its device.
 
     Afterwards its modes, attributes and buffers are what they were, and so are the global random streams.
     """
     device = next(network.parameters(), torch.empty(0)).device
-    holders = [holder for module in network.modules() for holder in (vars(module), module._buffers)]
-    contents, random_states = [dict(holder) for holder in holders], seeding.get_states(device)
+    # A module keeps its mode and attributes in one dict, and its buffers in another.
+    dicts = [(one, one.copy()) for module in network.modules() for one in (vars(module), vars(module)["_buffers"])]
     buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
-    with torch.no_grad():
-        try:
+    random_states = seeding.get_states(device)
+    try:
+        with torch.no_grad():
             network.eval()
             yield device
-        finally:
-            for holder, content in zip(holders, contents, strict=True):
-                holder.clear()
-                holder.update(content)
-            for buffer, values in buffers:
-                buffer.data.copy_(values)
-            seeding.set_states(random_states, device)
+    finally:
+        for one, before in dicts:
+            one.clear()
+            one.update(before)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+        seeding.set_states(random_states, device)
 
 
 def finite_outputs() -> Any:
-    """Inside, a layer that gives NaN or infinity is divergence. Minus infinity is not, since masks are made of it."""
+    """A context in which a layer that gives NaN or infinity raises `Diverged`. Minus infinity is allowed, for masks."""
 
     def check(layer: nn.Module, _inputs: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.is_floating_point() and not (output < torch.inf).all():
@@ -90,9 +87,10 @@ def finite_outputs() -> Any:
 
 
 def act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """Call a script's policy, as `contract.Policy` describes it, and give its actions as an array."""
     if obs.is_floating_point() and obs.isnan().any():
         raise RunError("an observation holds NaN, so the agent cannot choose an action")
     actions = policy(obs, games, firsts)
-    actions = actions.cpu().numpy() if isinstance(actions, Tensor) else np.asarray(actions)
-    require(actions.shape[:1] == games.shape, f"the policy gave actions of {actions.shape} for {len(games)} games")
+    actions = np.asarray(actions.cpu() if isinstance(actions, Tensor) else actions)
+    require(actions.shape[:1] == games.shape, f"the policy gave actions of {actions.shape} for {len(games)} rows")
     return actions

@@ -1,4 +1,8 @@
-"""The one evaluation loop. A script's `make_envs` gives the games, and its `make_policy` the actions."""
+"""The one evaluation loop. A script's `make_envs` gives the environments, and its `make_policy` the actions.
+
+Episodes are played in rounds, and the policy acts for all of a round's episodes at once. A round has one vector
+environment where stepping is cheap (Procgen), and otherwise one for each episode, so that a finished one costs nothing.
+"""
 
 import copy
 import time
@@ -11,30 +15,41 @@ import torch
 from torch import nn
 
 from cleanrl_utils import seeding
-from cleanrl_utils.envs import episode_reports, guard, procgen, recorded, suites
-from cleanrl_utils.envs.pool import PoolEnv
+from cleanrl_utils.envs import episode_reports, guard, ids, procgen, recorded, require_frames
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, act, finite_outputs, playing
 from cleanrl_utils.system import signals
 from cleanrl_utils.system.console import say
 
-_CHECK_EVERY = 64  # steps, since a check waits for each layer
+_CHECK_EVERY = 64  # steps between checks that the network's outputs are finite, which wait for each layer
 _LINE_SECONDS = 30  # between lines of progress
-Show = Callable[[Any], None]
-Watch = Callable[[Any, np.ndarray, np.ndarray, float], None]  # the games, observations, actions and the last raw reward
 
 
-def evaluate(script: Any, args: Any, network: nn.Module, video_name: str | None = None) -> Evaluation:
-    """Play the training levels and, if they are limited, levels outside them."""
-    evaluation = play(script, args, network, video_name)
-    if unseen := on_held_out_levels(args):
-        evaluation.held_out = play(script, unseen, network)
+def evaluate(script: Any, args: Any, network: nn.Module, video_name: str | None = None, **viewers: Any) -> Evaluation:
+    """Play the training levels and, if they are limited, levels outside them. `viewers` are `show` and `watch`."""
+    evaluation = play(script, args, network, video_name, **viewers)
+    if held_out := on_held_out_levels(args):
+        evaluation.held_out = play(script, held_out, network, show=viewers.get("show"))
     return evaluation
 
 
 def try_out(script: Any, args: Any, network: nn.Module) -> None:
-    """A few steps of one game."""
-    play(script, _with(args, eval_episodes=1), network, suite=suites.of(args)._replace(max_steps=2))
+    """Play two steps, to find before training what would fail after it."""
+    play(script, _with(args, eval_episodes=1), network, max_steps=2)
+
+
+def on_held_out_levels(args: Any) -> Any:
+    """The flags for the levels outside training's. None if training has them all."""
+    if getattr(args, "num_levels", 0) and hasattr(args, "start_level"):
+        count, first = procgen.held_out(args.num_levels, args.start_level)
+        return _with(args, num_levels=count, start_level=first)
+    return None
+
+
+def for_evaluation(args: Any) -> Any:
+    """Atari is evaluated on the wrappers that published scores use."""
+    on_envpool = getattr(args, "env_backend", None) == "envpool" and ids.identify(args.env_id)[0] is ids.ATARI
+    return _with(args, env_backend="gymnasium") if on_envpool else args
 
 
 def _with(args: Any, **flags: Any) -> Any:
@@ -43,111 +58,97 @@ def _with(args: Any, **flags: Any) -> Any:
     return other
 
 
-def on_held_out_levels(args: Any) -> Any:
-    """None where training has all the levels."""
-    if not (getattr(args, "num_levels", 0) and hasattr(args, "start_level")):
-        return None
-    count, first = procgen.held_out(args.num_levels, args.start_level)
-    return _with(args, num_levels=count, start_level=first)
-
-
 def play(
     script: Any,
     args: Any,
     network: nn.Module,
     video_name: str | None = None,
-    show: Show | None = None,
-    suite: suites.Suite | None = None,
-    watch: Watch | None = None,
+    show: Callable | None = None,
+    watch: Callable | None = None,
+    max_steps: int | None = None,
 ) -> Evaluation:
-    """Play `args.eval_episodes` games. With `show`, they are played one by one and it is given every screen.
+    """Play `args.eval_episodes` episodes, and record the first if there is a `video_name`.
 
-    `watch` sees each decision in the first game.
+    With `show(frame)`, they are played one by one, and it is given every frame.
+    `watch(envs, obs, action, score)` is called before each step of the first episode.
     """
     require(args.eval_episodes >= 1, f"--eval-episodes must be 1 or more, not {args.eval_episodes}")
-    suite, args = suite or suites.of(args), for_evaluation(args)
-    seeds = seeding.derive(args.seed, args.eval_episodes, "evaluation")
-    evaluation, at_once = Evaluation(limit=suite.limit), 1 if show else suite.games_at_once
-    last_line = time.monotonic()
-    for first in range(0, len(seeds), at_once):
-        own_seeds, tables = seeds[first : first + at_once], []
+    suite, args = ids.of(args), for_evaluation(args)
+    suite = suite._replace(max_steps=max_steps or suite.max_steps)
+    all_seeds = seeding.derive(args.seed, args.eval_episodes, "evaluation")
+    evaluation, last_line = Evaluation([], [], [], limit=suite.limit), time.monotonic()
+
+    while seeds := all_seeds[len(evaluation.returns) :][: 1 if show else suite.games_at_once]:
         with playing(network) as device, ExitStack() as stack:
-            seeding.seed_everything(own_seeds[0], device)  # for a network or wrapper that uses the global generators
-            for start in range(0, len(own_seeds), suite.games_per_env):
-                table_seeds = own_seeds[start : start + suite.games_per_env]
-                envs = script.make_envs(args, table_seeds)
-                if video_name is not None and first == start == 0:
-                    envs = recorded(envs, video_name or ".")
-                    envs.episodes = 1
-                tables.append(_Table(guard.guarded(guard.closing(envs, stack), args.env_id), table_seeds, start, suite))
-            policy = script.make_policy(args, network, own_seeds)
-            for step, going in enumerate(_play_out(tables, policy, device, show, None if first else watch)):
+            seeding.seed_everything(seeds[0], device)  # for a network or wrapper that uses the global generators
+            groups = []
+            for start in range(0, len(seeds), suite.games_per_env):
+                group_seeds = seeds[start : start + suite.games_per_env]
+                envs = script.make_envs(args, group_seeds)
+                if video_name:
+                    envs = recorded(envs, video_name)
+                    envs.recorder.episodes, video_name = 1, None
+                envs = guard.guarded(guard.closing(envs, stack), args.env_id)
+                groups.append(_Episodes(envs, group_seeds, start, suite))
+
+            policy = script.make_policy(args, network, seeds)
+            for step, running in enumerate(_play_round(groups, policy, device, show, watch)):
                 if time.monotonic() - last_line >= _LINE_SECONDS:
-                    last_line, over = time.monotonic(), first + len(own_seeds) - going
-                    say(f"evaluating: {over} of {len(seeds)} games over, {going} at step {step:,}")
-        for table in tables:
-            evaluation.add(list(zip(table.returns.tolist(), table.lengths.tolist(), table.cut.tolist(), strict=True)))
-            evaluation.levels += table.levels
+                    last_line, done = time.monotonic(), len(evaluation.returns) + len(seeds) - running
+                    say(f"evaluating: {done} of {len(all_seeds)} episodes over, {running} at step {step:,}")
+        watch = None
+        for group in groups:
+            evaluation.returns += group.returns.tolist()
+            evaluation.lengths += group.lengths.tolist()
+            evaluation.cut += group.cut.tolist()
+            evaluation.levels += group.levels
     return evaluation
 
 
-def for_evaluation(args: Any) -> Any:
-    """Atari is evaluated on the wrappers that published scores use."""
-    on_envpool = getattr(args, "env_backend", None) == "envpool" and suites.identify(args.env_id)[0] is suites.ATARI
-    return _with(args, env_backend="gymnasium") if on_envpool else args
-
-
-def _play_out(
-    tables: list["_Table"], policy: Any, device: torch.device, show: Show | None, watch: Watch | None
-) -> Iterator[int]:
-    """Before each step, gives the number of games that are still going."""
-    first, score = tables[0], 0.0
-    while tables := [table for table in tables if table.going.any()]:
+def _play_round(groups: list["_Episodes"], policy: Any, device: torch.device, show: Any, watch: Any) -> Iterator[int]:
+    """Step until every episode is over. Before each step, yields the number that are still running."""
+    first = groups[0]
+    if show or watch:
+        require_frames(first.envs)
+    while groups := [group for group in groups if group.running.any()]:
         signals.raise_if_received()
+        rows = [(one.obs[one.running], one.indices[one.running], one.firsts[one.running]) for one in groups]
+        obs, indices, firsts = map(np.concatenate, zip(*rows, strict=True))
+        yield len(indices)
+        with nullcontext() if groups[0].lengths.max() % _CHECK_EVERY else finite_outputs():
+            actions = act(policy, torch.from_numpy(obs).to(device), indices, firsts)
         if show:
-            show(tables[0].envs.render()[0])
-        rows = [(table.obs[table.going], table.games[table.going], table.firsts[table.going]) for table in tables]
-        obs, games, firsts = map(np.concatenate, zip(*rows, strict=True))
-        yield len(games)
-        with finite_outputs() if tables[0].lengths.max() % _CHECK_EVERY == 0 else nullcontext():
-            actions = act(policy, torch.from_numpy(obs).to(device), games, firsts)
-        if watch and first.going[0]:
-            earlier, score = score, first.score()
-            watch(first.envs, obs, actions, score - earlier)
-        for table in tables:
-            table.step(actions[np.isin(games, table.games)])
+            show(first.envs.render()[0])
+        if watch and first.running[0]:
+            watch(first.envs, obs[0], actions[0], first.returns[0])
+        for group in groups:
+            group.step(actions[np.isin(indices, group.indices)])
 
 
-class _Table:
-    """A vector environment, of which each game's first whole episode counts."""
+class _Episodes:
+    """The first whole episode of each environment in a vector environment."""
 
-    def __init__(self, envs: Any, seeds: list[int], first_game: int, suite: suites.Suite) -> None:
+    def __init__(self, envs: Any, seeds: list[int], first_index: int, suite: ids.Suite) -> None:
         count = len(seeds)
-        require(envs.num_envs == count, f"make_envs gave {envs.num_envs} games for {count} seeds; make one per seed")
-        self.envs, self.suite, self.games = envs, suite, first_game + np.arange(count)
+        self.envs, self.suite = envs, suite
+        self.indices = first_index + np.arange(count)  # among the round's episodes
         self.obs, infos = envs.reset(seed=seeds)
-        self.levels = [int(level) for level in infos.get("level_seed", ())]
+        self.levels = list(map(int, infos.get("level_seed", ())))
         self.actions = np.zeros(envs.action_space.shape, envs.action_space.dtype)
         self.returns, self.lengths = np.zeros(count), np.zeros(count, int)
-        self.going, self.firsts, self.cut = np.ones(count, bool), np.ones(count, bool), np.zeros(count, bool)
-
-    def score(self) -> float:
-        """The first game's so far, before any wrapper clipped or scaled its rewards."""
-        games = self.envs.unwrapped
-        if hasattr(games, "envs") and games.envs[0].has_wrapper_attr("episode_returns"):
-            return float(games.envs[0].get_wrapper_attr("episode_returns"))
-        return float((games if isinstance(games, PoolEnv) else self).returns[0])
+        self.running, self.firsts, self.cut = np.ones(count, bool), np.ones(count, bool), np.zeros(count, bool)
 
     def step(self, actions: np.ndarray) -> None:
-        self.actions[self.going] = actions
+        """`actions` are for the running episodes. The other environments repeat their last, and are ignored."""
+        self.actions[self.running] = actions
         self.obs, rewards, terminations, truncations, infos = self.envs.step(self.actions)
         self.firsts = terminations | truncations
-        self.returns += self.going * rewards
-        self.lengths += self.going
-        over = self.firsts & (not self.suite.has_lives)
-        for game, score, _ in reversed(episode_reports(infos)):  # a report has the raw score, whatever the rewards were
-            if self.going[game]:
-                self.returns[game], over[game] = score, True
-        is_endless = ~over & (self.lengths >= self.suite.max_steps)
-        self.cut |= self.going & ((over & truncations) | is_endless)
-        self.going &= ~(over | is_endless)
+        self.returns += self.running * rewards
+        self.lengths += self.running
+        over = self.firsts & (not self.suite.has_lives)  # a lost life does not end the episode
+        for i, score, _ in reversed(episode_reports(infos)):  # a report has the raw score, whatever the rewards were
+            if self.running[i]:
+                self.returns[i], over[i] = score, True
+        too_long = ~over & (self.lengths >= self.suite.max_steps)
+        self.cut |= self.running & ((over & truncations) | too_long)
+        self.running &= ~(over | too_long)

@@ -1,46 +1,59 @@
-"""One training run's bookkeeping: its folder, logs, checkpoints, stop signals and ending.
+"""One training run's bookkeeping. The script owns the loop, and calls in.
 
-The script owns the loop and calls in. Under torchrun every rank makes the same calls, and rank 0 writes.
+`Run` joins parts that do not know each other:
+
+- `RunFolder` owns the folder, and `start.claim` decides whether the run is new, resumed or already finished.
+- `Parts` copies and restores the agent's state, and `Checkpoints` decides when to save it.
+- `Metrics` measures episodes and time, and `Logs` writes them.
+- `Results` makes models, snapshots and evaluations, in a run that asks for them.
+
+Under torchrun every rank makes the same calls, and only rank 0 writes.
 """
 
 import errno
+import inspect
 import math
 import shlex
-import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from types import FrameType, SimpleNamespace, TracebackType
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
 
 from cleanrl_utils import config, contract, distributed, seeding
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.envs import guard, seeded
-from cleanrl_utils.errors import Diverged, EnvironmentFailed, RunError, Stopped, UsageError, require
-from cleanrl_utils.run import _audit, _wrappers, tracking
-from cleanrl_utils.run._checkpoints import Checkpoints, Parts, statistics_in
-from cleanrl_utils.run.progress import _Metrics
-from cleanrl_utils.storage import layout, plain_state
+from cleanrl_utils.errors import Diverged, EnvironmentFailed, RunError, Stopped, UsageError
+from cleanrl_utils.run import start, trials
+from cleanrl_utils.run.checkpoints import Checkpoints
+from cleanrl_utils.run.logs import Logs
+from cleanrl_utils.run.metrics import Metrics
+from cleanrl_utils.run.parts import Parts
+from cleanrl_utils.storage import checkpoint, layout
 from cleanrl_utils.storage.run_folder import RunFolder
-from cleanrl_utils.system import console, files, machine, signals
+from cleanrl_utils.system import console, files, signals
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 
 class _AlreadyFinished(BaseException):
-    """Leaves the `with` block, so that no script can train a finished run again by omission."""
+    """Leaves the `with` block, so that a script needs no line of its own about a finished run."""
+
+
+def _caller() -> Any:
+    """The frame of the script's function that called a method of `Run`."""
+    return inspect.currentframe().f_back.f_back  # type: ignore[union-attr]
 
 
 class Run:
     """Use as `with Run(args, "name", globals(), accelerator) as run`; `contract.py` says what those globals hold.
 
     `count` has `global_step` and the script's other `counters`, and is restored on a resume.
-
-    The code for models, evaluation, video, wandb and uploads is imported before training, by the runs that use it.
     """
 
     def __init__(
@@ -49,129 +62,24 @@ class Run:
         algorithm: str,
         script: Mapping[str, Any],
         accelerator: Accelerator,
-        counters: list[str] | tuple[str, ...] = (),
+        counters: Sequence[str] = (),
     ) -> None:
         self._script = contract.checked_script(script)
-        _audit.require_fit_flags(args)
+        start.check_flags(args)
         self.args = replace(args, save_model=args.save_model or args.upload_model)
         self.algorithm, self.accelerator = algorithm, accelerator
-        self.is_main = distributed.rank() == 0
         self.count = SimpleNamespace(**dict.fromkeys(["global_step", *counters], 0))
-        self.logs: tracking.Logs | None = None
-        self._folder = RunFolder(self.args, algorithm, Path(self._script.__file__).resolve())
-        self._cleanup, self._games = ExitStack(), ExitStack()
+        self.parts = Parts()
+        self._is_main, self._is_alone = distributed.rank() == 0, distributed.is_alone()
+        self._code = start.Code(Path(self._script.__file__).resolve(), args.env_id)
+        self._folder = RunFolder(console.path(args.run_dir or "runs"))
+        minutes = args.checkpoint_minutes if self._is_main else 0
+        self._checkpoints = Checkpoints(self.count, minutes, self._export, self._write)
+        self._open_envs = ExitStack()
         self._envs: Any = None
-        self._network: nn.Module | None = None
-        self._shapes: dict[str, Any] = {}
-        self._checkpoints: Any = None
-        self._results: Any = None
-        self._first_model: Any = None
-        self._has_ranks = not distributed.is_alone()
-        self._is_training = self._has_looped = False
-        self._vector_steps = 0
-
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            stack.enter_context(console.forgiving())
-            stack.enter_context(signals.deferred())
-            stack.enter_context(distributed.connected(self.accelerator.device))
-            stack.callback(self._folder.release)
-            self._folder.path, self.name, self.finished, self._state = distributed.on_main(self._claim)
-            if self.args.load_model and not self._state and not self.finished:
-                from cleanrl_utils.run._first_model import FirstModel
-
-                self._first_model = FirstModel(self._folder, self._script)
-                self._folder.origin = self._first_model.origin()
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(self.accelerator.threads)
-            stack.enter_context(seeding.seeded(self.args.seed, self.accelerator.device))
-            self._cleanup = stack.pop_all()
-        vars(self.count).update(self._state["counters"] if self._state else {})
-        if self.finished:
-            self.say(f"{self.path} is already finished. A larger --total-timesteps extends it.")
-            if self.args.save_model or self.args.eval_every:
-                self.say("Its evaluation stays as it was; cleanrl_utils.enjoy plays it under other flags.")
-            if self.args.upload_model:
-                self.say(f"To upload it: python -m cleanrl_utils.huggingface {shlex.quote(str(self.path))}")
-        return self
-
-    def _claim(self) -> tuple[Path, str, bool, dict[str, Any] | None]:
-        """Refuse now what would fail after hours of training."""
-        args, folder = self.args, self._folder
-        require(args.load_model or not getattr(args, "transfer", False), "--transfer needs --load-model")
-        require(
-            args.load_model != "", "--load-model cannot be empty; name a file or a run folder, or leave the flag out"
-        )
-        if args.capture_video:
-            from cleanrl_utils import video
-
-            video.require_ffmpeg()
-        folder.claim()
-        if args.upload_model and not folder.finished:
-            from cleanrl_utils import huggingface
-
-            huggingface.announce(args, folder.run_id, list(folder._sources))
-        return folder.path, folder.name, folder.finished, folder.state
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        self._failed = error is not None
-        if self.logs:  # the caller's frame refers to the run, and would keep a replay buffer until it was collected
-            self._cleanup.callback(self._parts.forget_variables)
-        if error and self._is_training:
-            error = self._after_rescue(error)
-        if isinstance(error, Diverged) and self._checkpoints:
-            step = self._checkpoints.saved_step
-            kept = "" if step is None else f" The checkpoint from step {step:,} is kept."
-            error = RunError(f"training diverged by step {self.count.global_step:,}: {error}.{kept}")
-        if error and console.is_out_of_memory(error):
-            others = ", or lower --workers" if machine.workers_on_this_gpu() > 1 else ""
-            error.add_note(self.accelerator.if_out_of_memory + others)
-        if error is None or isinstance(error, Stopped | KeyboardInterrupt):
-            self._folder._note_state("stopped")
-        else:
-            self._folder._note_state(f"failed: {console.first_line(error)}")
-        try:
-            with self._cleanup, self._games:
-                if error is None and self._is_training:
-                    self._save(self._checkpoints.export())
-                    raise RunError(f"train ended without run.finish(). {self._way_back()}")
-                if error and not isinstance(error, _AlreadyFinished):
-                    raise error
-        except OSError as failure:
-            is_ours = self.path.absolute() in Path(failure.filename or "").absolute().parents
-            if is_ours or failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS):
-                raise RunError(f"cannot write to {self.path}: {failure}. {self._way_back()}") from None
-            raise
-        return True
-
-    def _after_rescue(self, error: BaseException) -> BaseException:
-        """Save the last state that is known to be sound, and return the error to end with."""
-        checkpoints = self._checkpoints
-        try:
-            if isinstance(error, Stopped):
-                self._is_training = False
-                if self.is_main:
-                    checkpoints.save(checkpoints.before_this_step())
-                if self._results:
-                    self._results.catch_up()
-                self.say(f"Stopped. {self._way_back()}")
-            elif isinstance(error, EnvironmentFailed):
-                self._try_saving(checkpoints.before_this_step)
-                failure = RunError(f"{error}. {self._way_back()}")
-                failure.__cause__ = error.__cause__
-                return failure
-            elif isinstance(error, Exception) and not isinstance(error, RunError | UsageError) and checkpoints.copy:
-                self._try_saving(lambda: checkpoints.copy)
-                error.add_note(self._way_back())
-        except (OSError, RunError) as failure:
-            return failure
-        return error
-
-    def _try_saving(self, export: Callable[[], dict[str, Any]]) -> None:
-        """After another fault, which is the one to report."""
-        with suppress(Exception):
-            if self.is_main and (state := export())["counters"]["global_step"] > (self._checkpoints.saved_step or 0):
-                self._checkpoints.save(state)
+        self.logs: Logs | None = None  # on rank 0, from `start` on
+        self._results: Any = None  # on rank 0, if the run saves or evaluates models
+        self._fine_tuning: Any = None  # in a new run with --load-model
 
     @property
     def path(self) -> Path:
@@ -180,129 +88,152 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`; empty before the run has finished, and on the other ranks."""
-        return (layout.read_summary(self.path) if self.is_main else None) or {}
+        return (layout.read_summary(self.path) if self._is_main else None) or {}
 
-    def say(self, message: str) -> None:
-        """Print a line, once for all ranks."""
-        if self.is_main:
+    def _say(self, message: str) -> None:
+        if self._is_main:
             console.say(message)
 
+    # Setting up. Nothing in the folder changes until `start` has found no fault.
+
+    def __enter__(self) -> Self:
+        args, device = self.args, self.accelerator.device
+        with ExitStack() as stack:
+            stack.enter_context(console.forgiving())
+            stack.enter_context(signals.deferred())
+            stack.enter_context(distributed.connected(device))
+            stack.enter_context(self._folder)
+            stack.enter_context(suppress(_AlreadyFinished))
+            self._folder.path, self._name, self._is_finished, self._saved = distributed.on_main(
+                lambda: start.claim(self._folder, args, self.algorithm, self._code)
+            )
+            if self._saved:
+                vars(self.count).update(self._saved["counters"])
+                self._checkpoints.saved_step = self.count.global_step
+            elif args.load_model and not self._is_finished:
+                from cleanrl_utils.run.fine_tuning import FineTuning
+
+                self._fine_tuning = FineTuning(self._script, args, self.algorithm)
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.accelerator.threads)
+            stack.enter_context(seeding.seeded(args.seed, device))
+            stack.enter_context(self._explaining_failures())
+            stack.enter_context(self._open_envs)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._cleanup.__exit__(*error)
+
     def make_envs(self) -> Any:
-        """This rank's games, from the script's `make_envs`. Their first `reset` is seeded, anew on a resume."""
-        if self.finished:
+        """This rank's environments, from the script's `make_envs`. Their first `reset` is seeded, anew on a resume."""
+        if self._is_finished:
             raise _AlreadyFinished
-        seeds, video_name = self._env_seeds(), self.name if self.args.capture_video and self.is_main else None
-        states = seeding.get_states(self.accelerator.device)
-        self._envs = guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
-        _audit.require_fit_games(self._envs, len(seeds))
-        if not self._state and _wrappers.may_learn(self._envs):
-            self._games.close()  # an environment may allow only one instance at a time
-            _wrappers.require_fixed_observations(lambda: self._script.make_envs(self.args, [0]))
-            seeding.set_states(states, self.accelerator.device)
-            self._envs = guard.closing(self._script.make_envs(self.args, seeds, video_name), self._games)
-        stops_at_once = not self._has_ranks  # ranks have to agree on where they stop
-        return guard.guarded(seeded(self._envs, seeds), self.args.env_id, stops_at_once)
+        args = self.args
+        seeds = distributed.share(seeding.derive(args.seed, args.num_envs, "training", self.count.global_step))
+        video_name = self._name if args.capture_video and self._is_main else None
+        random_states = seeding.get_states(self.accelerator.device)
+        envs = guard.closing(self._script.make_envs(args, seeds, video_name), self._open_envs)
+        trials.check_envs(envs, len(seeds))
+        if not self._saved and trials.may_learn(envs):
+            from cleanrl_utils.run import wrapper_probe
+
+            self._open_envs.close()  # an environment may allow only one instance at a time
+            wrapper_probe.require_fixed_observations(lambda: self._script.make_envs(args, [0]))
+            seeding.set_states(random_states, self.accelerator.device)
+            envs = guard.closing(self._script.make_envs(args, seeds, video_name), self._open_envs)
+        # Ranks have to agree on where they stop, so with several a signal waits for the step to end.
+        self._envs = guard.guarded(seeded(envs, seeds), args.env_id, stops_at_once=self._is_alone)
+        return self._envs
 
     def make_network(self, envs: Any) -> Any:
         """The script's `make_network`, on the device. The first one is the model, and gets any `--load-model`."""
         network = self._script.make_network(self.args, envs).to(self.accelerator.device)
-        if self._network is None:
-            self._network, self._envs, self._shapes = network, self._envs or envs, _audit.shapes_of(network)
-            self._as_made = plain_state.read({"network": network})
-            if self._first_model:
-                self.accelerator.notes += self._first_model.load_weights(network, self._envs)
+        if self.parts.choose_model(network):
+            self._envs = self._envs or envs
+            if self._fine_tuning:
+                self.accelerator.notes += self._fine_tuning.load_weights(network, self._envs)
         return network
-
-    def _env_seeds(self) -> list[int]:
-        """The seeds of this rank's games."""
-        return distributed.share(seeding.derive(self.args.seed, self.args.num_envs, "training", self.count.global_step))
 
     def start(self, total_steps: int, **parts: Any) -> None:
         """Restore `parts` if there is a checkpoint, and open the logs. They are all that changes as the agent learns.
 
         A part is a tensor, an array, or an object with `state_dict` and `load_state_dict`.
         """
-        if self.finished:
+        if self._is_finished:
             raise _AlreadyFinished
-        caller, state = sys._getframe(1), self._state or {}
-        wrappers = statistics_in([self._envs, *caller.f_locals.values()])
-        parts = _audit.network_first(parts, self._network, self._shapes) | wrappers
-        self._total_steps, self._parts = total_steps, Parts(parts)
-        checkpoints = Checkpoints(self._folder, self._parts, self.count, self.accelerator.device, self._as_made)
-        self._look_over(caller)
-        distributed.on_main(lambda: self._try_agent(checkpoints))
-        checkpoints.restore(state)
-        if self._first_model:
-            self._first_model.load_reward_statistics(parts)
-        self._checkpoints = checkpoints
+        self._cleanup.callback(self.parts.forget_variables)
+        self.parts.declare(parts, _caller(), self._envs)
+        distributed.on_main(self._try_agent)
+        self._restore()
+        self._total_steps = total_steps
+        self._metrics = Metrics(self.count.global_step, self._saved.get("seconds", {}))
         distributed.on_main(self._open_logs)
-        step, episodes = self.count.global_step, self._folder.episodes
-        self._metrics = checkpoints.metrics = _Metrics(step, total_steps, state.get("seconds", {}), episodes, self.logs)
-        self._metrics.episodes = state.get("episodes", len(episodes))  # so that a report sees if rows were lost
-        if self.logs:
-            self._cleanup.callback(self._metrics.progress.close)
-        self._state, self._folder.state, self._folder.episodes, self._is_training = None, None, [], True
+        self._saved = {}  # it is a second copy of the agent
+        self._cleanup.enter_context(self._open_envs)  # again, so that videos are complete before the logs close
+        self._cleanup.enter_context(self._checkpoints.saving_on_the_way_out(self._way_back))
 
-    def _look_over(self, caller: FrameType) -> None:
-        """The function that calls `start`, and then the one that holds the loop."""
-        self._parts.follow(caller)
-        if oversight := next(self._parts.oversights(caller, self._envs), None):
-            raise UsageError(oversight)
-
-    def _try_agent(self, checkpoints: Checkpoints) -> None:
+    def _try_agent(self) -> None:
+        """Find now what would fail at the first evaluation, hours later."""
         args = self.args
-        with _audit.explaining(self._script):
-            trial = _audit.Trial(self._script, args, self._parts.network, self._envs)
-            trial.require_no_memory_in_the_network()
-            trial.require_memory_to_be_passed()
-            with suppress(Diverged):  # a network that cannot take made-up observations is not tried on them later
-                trial.require_finite()
-                checkpoints.trial = trial
-        if args.save_model or args.eval_every or getattr(args, "save_every", 0) or self._folder.saved:
-            from cleanrl_utils.run._results import Results
+        self.parts.check_outputs = trials.check_policy(self._script, args, self.parts.network, self._envs)
+        if args.save_model or args.eval_every or getattr(args, "save_every", 0) or self._folder.config:
+            from cleanrl_utils.run.results import Results
 
-            self._results = Results(checkpoints, self._script)
+            self._results = Results(self._script, args, self._folder, self.parts, self.count, self._saved)
+
+    def _restore(self) -> None:
+        saved, ranks, device = self._saved, distributed.size(), self.accelerator.device
+        self._store = checkpoint.Checkpoint(self.path / layout.CHECKPOINT)
+        if saved:
+            self._store.load(saved, self.parts.now())
+            self.parts.restore_attributes(saved)
+        elif self._fine_tuning:
+            self._fine_tuning.load_reward_statistics(self.parts.now())
+        if saved and len(saved["random"]) == ranks:
+            seeding.set_states(saved["random"][distributed.rank()], device)
+        elif saved or ranks > 1:  # the ranks began with the same weights, and must now draw apart
+            seeds = seeding.derive(self.args.seed, ranks, "rank", self.count.global_step)
+            seeding.seed_everything(seeds[distributed.rank()], device)
 
     def _open_logs(self) -> None:
-        folder, step = self._folder, self.count.global_step
-        new_config, mirror = folder.new_config(str(self.accelerator), step), None
+        folder, step, mirror = self._folder, self.count.global_step, None
+        episodes = folder.episodes_before(self._saved)
+        origin = self._fine_tuning.origin() if self._fine_tuning else folder.config.get("origin")
+        record = start.describe(self.args, self.algorithm, self._code, folder, str(self.accelerator), step, origin)
         if self.args.track:
-            from cleanrl_utils.run._wandb import WandbMirror
+            from cleanrl_utils.run.wandb_mirror import WandbMirror
 
-            mirror = WandbMirror(self.args, new_config, folder.script)
-            new_config["wandb_id"] = mirror.run.id  # a sweep's agent chooses its own
-            self._cleanup.callback(lambda: mirror._finish(self.count.global_step, self._failed))
-        self.say(f"Device: {self.accelerator}")
-        self.say(f"Run folder: {self.path}")
-        self.say(f"Curves: tensorboard --logdir {shlex.quote(str(self.path))}")
+            mirror = self._cleanup.enter_context(WandbMirror(self.args, record, self._code.sources))
+            record["wandb_id"] = mirror.run.id  # a sweep's agent chooses its own
+        self._say(f"Device: {self.accelerator}")
+        self._say(f"Run folder: {self.path}")
+        self._say(f"Curves: tensorboard --logdir {shlex.quote(str(self.path))}")
         for note in self.accelerator.notes:
-            self.say(note)
+            self._say(note)
         if step:
-            self.say(f"Resuming at step {step:,}.")
-        folder.begin(new_config, step)
-        logs = tracking.Logs(self.path.absolute(), folder.event_sizes, step, mirror, folder.new_events)
-        self.logs = self._cleanup.enter_context(closing(logs))
-        logs._before_writing = self._follow_folder
-        logs.hyperparameters(new_config["args"], step)
-        logs.flush()
-        if self._results:
-            self._results.logs = logs
-            self._results.rewind()
+            self._say(f"Resuming at step {step:,}.")
 
-    def _follow_folder(self) -> None:
-        self._folder.require_ours()
-        if self.logs:
-            self.logs.folder = self.path
+        event_files = folder.begin(record, self._saved, episodes)
+        folder.keep_code(self._code.sources, step)
+        self.logs = self._cleanup.enter_context(closing(Logs(folder.checked_path, event_files, step, mirror)))
+        self.logs.hyperparameters(record["args"], step)
+        self._cleanup.enter_context(
+            self._metrics.writing_to(self.logs, self._total_steps, episodes.logged, episodes.rows)
+        )
+        if self._results:
+            self._results.begin(self.logs, self._code.sources[self._code.script.name])
+
+    # The loop's calls.
 
     def checkpoint(self) -> None:
         """Call it at the top of the loop, from where training can go on. It saves when due, and stops on a signal."""
-        if not self._has_looped:
-            self._has_looped = True
-            self._look_over(sys._getframe(1))
+        if not self._checkpoints.has_marked:  # the loop may be in another function than the call of `start`
+            self.parts.follow(_caller(), self._envs)
         if self._results:
             self._results.snapshot_if_due()
         self._checkpoints.mark()
-        self.stop_if_asked()
+        self._stop_if_asked()
         self._metrics.lap("other", self.count.global_step)
 
     def lap(self, phase: str) -> None:
@@ -312,94 +243,126 @@ class Run:
         that, so they ask each other only after "learning".
         """
         self._metrics.lap(phase, self.count.global_step)
-        self._checkpoints.laps += 1
-        if self._checkpoints.copy and (phase == "learning" or not self._has_ranks):
-            self.stop_if_asked()
+        if self._checkpoints.copy and (self._is_alone or phase == "learning"):
+            self._stop_if_asked()
 
-    def stop_if_asked(self) -> None:
-        """`checkpoint` and `lap` call this."""
+    def _stop_if_asked(self) -> None:
         number = signals.received()
-        if self._has_ranks:
+        if not self._is_alone:
             number = int(distributed.concatenate(np.array([number])).max())
         if number:
-            self._save(self._checkpoints.copy or self._checkpoints.export())
             raise Stopped(number)
-
-    def _save(self, state: dict[str, Any]) -> None:
-        distributed.on_main(lambda: self._checkpoints.save(state))
-
-    def _way_back(self) -> str:
-        step = self._checkpoints and self._checkpoints.saved_step
-        if step is None:
-            return "There is no new checkpoint." if self._state else "There is no checkpoint yet."
-        return f"The checkpoint is at step {step:,}; continue with {shlex.join(['--resume', str(self.path)])}"
 
     def log_episodes(self, infos: dict[str, Any]) -> None:
         """Record the episodes that a vector step finished."""
-        self._vector_steps += 1
         self._checkpoints.complete_step()
-        if self._vector_steps == 3:
-            require(self._has_looped, "this run could not be stopped or saved; begin the loop with run.checkpoint()")
-            require(self.count.global_step, "run.count.global_step stays at 0; add each vector step's steps to it")
         self._metrics.note_episodes(infos, self.count.global_step)
 
     def log(self, metrics: Mapping[str, float | torch.Tensor]) -> None:
         """Record `metrics`, the speed and where the time went. A loss that is not finite stops the run."""
         scalars = {}
-        for tag, given in metrics.items():
-            try:
-                scalars[tag] = value = float(given.detach() if torch.is_tensor(given) else given)
-            except (TypeError, ValueError, RuntimeError) as error:
-                if getattr(given, "ndim", 1) == 0:  # a fault of the device, which shows at this read
-                    raise
-                raise UsageError(f"run.log takes single numbers, and {tag} is not one; use run.logs.writer") from error
-            if tag.endswith("loss") and not math.isfinite(value):
-                raise Diverged(f"{tag} is {value}")
+        for tag, value in metrics.items():
+            scalars[tag] = float(value.detach() if torch.is_tensor(value) else value)
+            if tag.endswith("loss") and not math.isfinite(scalars[tag]):
+                raise Diverged(f"{tag} is {scalars[tag]}")
         self._metrics.log(scalars, self.count.global_step)
 
     def evaluate_if_due(self) -> None:
         """Evaluate as `--eval-every` says, except at the last step, which `finish` evaluates."""
-        step, every = self.count.global_step, self.is_main and self.args.eval_every
-        if every and step // every > self._checkpoints.results["evaluated_step"] // every and step < self._total_steps:
+        if self._results and self._results.is_evaluation_due() and self.count.global_step < self._total_steps:
             try:
-                self._results.evaluate(None)
+                self._results.evaluate()
             except Stopped:
                 pass  # `checkpoint` stops the run, with every rank, and the evaluation stays due
             except Exception:
-                self._try_saving(lambda: self._checkpoints.export(exchange=False))  # the iteration is complete
+                self._checkpoints.copy = self._export(together=False)  # the iteration is complete, so it is saved
                 raise
-            self._metrics.lap("evaluation", step)
+            self._metrics.lap("evaluation", self.count.global_step)
 
     def finish(self) -> None:
         """Save the last checkpoint and the model, evaluate, write `summary.json` and upload."""
-        state, self._is_training = self._checkpoints.export(), False
-        self._games.close()
+        state = self._export(together=True)
+        self._checkpoints.is_training = False
         if not self.logs:
             return
-        self._metrics.progress.update(self.count.global_step)
-        self._metrics.progress.finish()
-        if self._results:
-            self._results.snapshot_if_due()
+        self._metrics.end_progress(self.count.global_step)
+        results, evaluation = self._results, None
+        if results:
+            results.snapshot_if_due()
         self._checkpoints.save(state)
-        try:
-            evaluation = self._results and self._results.conclude(state)
-        except Stopped:
-            self.say(f"Stopped before the final evaluation. {self._way_back()}")
-            raise
-        except EnvironmentFailed as error:
-            raise RunError(f"in the final evaluation, {error}. {self._way_back()}") from error.__cause__
+        self._open_envs.close()
+        if results:
+            evaluation = results.conclude(lambda: self._checkpoints.save(state | self._export_results(), again=True))
+        summary = config.plain_flags(self.count) | self._metrics.summary()
+        summary |= {"finished_at": time.time(), "evaluation": evaluation}
+        if self.logs.mirror and summary["training_return"] is not None:  # for a wandb sweep to optimise
+            self.logs.mirror.log({"training_return": summary["training_return"]}, self.count.global_step)
         self.logs.flush()
-        seconds = self._metrics.seconds
-        totals = {"wall_time": seconds.total(), "seconds": seconds, "logged_episodes": self._metrics.episodes}
-        totals["finished_at"] = time.time()
-        totals["training_return"] = self._metrics.progress.recent_return()
-        if self.logs.mirror and totals["training_return"] is not None:
-            self.logs.mirror.log({"training_return": totals["training_return"]}, self.count.global_step)
-        files.write_json(
-            self.path / layout.SUMMARY, config.plain_flags(self.count) | totals | {"evaluation": evaluation}
-        )
-        self.say(f"Finished {self.count.global_step:,} steps in {seconds.total():,.0f} s.")
+        files.write_json(self.path / layout.SUMMARY, summary)
+        self._say(f"Finished {self.count.global_step:,} steps in {summary['wall_time']:,.0f} s.")
         if self.args.upload_model:
             from cleanrl_utils import huggingface
 
-            self.say(f"Uploaded: {huggingface.upload_run(self.path, public=getattr(self.args, 'public', False))}")
+            self._say(f"Uploaded: {huggingface.upload_run(self.path, public=getattr(self.args, 'public', False))}")
+
+    # Checkpoints. `Checkpoints` says when; these say what is in one, and where it goes.
+
+    def _export(self, together: bool) -> dict[str, Any]:
+        """A copy of all that `state.pt` holds. If not `together`, other ranks get new random streams on a resume."""
+        random_states = [seeding.get_states(self.accelerator.device)]
+        if together or distributed.size() == 1:
+            self._metrics.write_episodes()
+            random_states = distributed.gather(random_states[0])
+            self.parts.require_equal_on_all_ranks()
+        progress = {"counters": dict(vars(self.count)), "random": random_states}
+        return self.parts.export() | progress | self._metrics.export() | self._export_results()
+
+    def _export_results(self) -> dict[str, Any]:
+        sizes = {"log_sizes": self.logs.sizes() if self.logs else {}}
+        return sizes | (self._results.state if self._results else {})
+
+    def _write(self, state: dict[str, Any]) -> None:
+        assert self.logs
+        self.parts.require_finite(state["parts"])
+        self.logs.sync()  # episodes are results, so a checkpoint must not get ahead of them
+        self._store.folder = self._folder.checked_path() / layout.CHECKPOINT
+        self._store.save(state)
+        self._folder.note(checkpoint=True)
+
+    # Ending early.
+
+    def _way_back(self) -> str:
+        if (step := self._checkpoints.saved_step) is None:
+            return "There is no checkpoint yet."
+        return f"The checkpoint is at step {step:,}; continue with {shlex.join(['--resume', str(self.path)])}"
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        """Add to a failure what has been saved, and how to go on."""
+        try:
+            try:
+                yield
+            except Stopped:
+                if self._results and self.logs:
+                    self._results.write_waiting()
+                self._say(f"Stopped. {self._way_back()}")
+                raise
+        except Diverged as error:
+            step = self._checkpoints.saved_step
+            kept = "" if step is None else f" The checkpoint from step {step:,} is kept."
+            raise RunError(f"training diverged by step {self.count.global_step:,}: {error}.{kept}") from None
+        except EnvironmentFailed as error:
+            raise RunError(f"{error}. {self._way_back()}") from error.__cause__
+        except (Stopped, UsageError, RunError):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and self._is_about_the_folder(error):
+                raise RunError(f"cannot write to {self.path}: {error}. {self._way_back()}") from None
+            if console.is_out_of_memory(error):
+                error.add_note(self.accelerator.if_out_of_memory)
+            if self._checkpoints.saved_step is not None:
+                error.add_note(self._way_back())
+            raise
+
+    def _is_about_the_folder(self, error: OSError) -> bool:
+        return error.errno in _DISK_ERRORS or self.path.absolute() in Path(error.filename or "").absolute().parents

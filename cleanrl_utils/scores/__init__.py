@@ -8,12 +8,12 @@ easy-mode minimum of 3 for jumper and leaper.
 import csv
 from pathlib import Path
 
-from cleanrl_utils.envs import suites
+from cleanrl_utils.envs import ids
 from cleanrl_utils.envs.ids import AtariGame
 
 
-def _rows(name: str) -> list[list[str]]:
-    """Those of a table beside this file, without its header."""
+def read_rows(name: str) -> list[list[str]]:
+    """The rows of a table beside this file, without its header."""
     return list(csv.reader(Path(__file__).with_name(name).read_text().splitlines()))[1:]
 
 
@@ -21,18 +21,23 @@ ATARI: dict[str, tuple[float, float]] = {}  # random, human
 PROCGEN: dict[str, dict[str, tuple[float, float]]] = {}  # by mode: minimum, maximum
 SUITES: dict[str, list[str]] = {}
 
-for game, low, high, members in _rows("atari_human_random.csv"):
+for game, low, high, members in read_rows("atari_human_random.csv"):
     ATARI[game] = float(low), float(high)
     for suite in members.split():
         SUITES.setdefault(suite, []).append(f"{AtariGame(game, 0).name}NoFrameskip-v4")
         SUITES.setdefault(f"{suite}-sticky", []).append(f"ALE/{AtariGame(game, 0).name}-v5")
-for game, mode, low, high in _rows("procgen_score_ranges.csv"):
+for game, mode, low, high in read_rows("procgen_score_ranges.csv"):
     PROCGEN.setdefault(game, {})[mode] = float(low), float(high)
 SUITES["procgen-16"] = list(PROCGEN)
 
 
+def bounds(env_id: str, distribution_mode: str) -> tuple[float, float] | None:
+    """The scores that normalise to 0 and 1: random and human play on Atari, the range on Procgen."""
+    suite, game = ids.identify(env_id)
+    return ATARI.get(game) if suite is ids.ATARI else PROCGEN.get(game, {}).get(distribution_mode)
+
+
 def normalized(score: float, env_id: str, distribution_mode: str = "easy") -> float | None:
-    """0 for random play or the range's minimum, 1 for a human or its maximum. None where nothing is published."""
-    suite, game = suites.identify(env_id)
-    bounds = ATARI.get(game) if suite is suites.ATARI else PROCGEN.get(game, {}).get(distribution_mode)
-    return None if bounds is None else (score - bounds[0]) / (bounds[1] - bounds[0])
+    """None where no reference scores are published."""
+    found = bounds(env_id, distribution_mode)
+    return (score - found[0]) / (found[1] - found[0]) if found else None

@@ -7,7 +7,6 @@ chunks, replaces `state.pt` in one rename, and only then deletes chunks that are
 import copy
 import re
 import secrets
-import weakref
 import zlib
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +18,9 @@ import torch
 import zstandard
 
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.ring import FrameRing, Ring
 from cleanrl_utils.storage import serialization
 from cleanrl_utils.storage.layout import STATE, require_readable
+from cleanrl_utils.storage.serialization import Chunked
 from cleanrl_utils.system import files, machine
 
 FORMAT_VERSION = 2
@@ -29,7 +28,7 @@ CHUNK_ITEMS = 4096
 MAX_THREADS = 8  # each holds one chunk in memory
 _DEVICE_OPTIONS = ("fused", "capturable", "foreach")  # an optimiser's, which belong to this process
 
-_Chunk = tuple[int, int, str]  # its ids, from and up to; and a mark that tells one content from another
+_Chunk = tuple[int, int, str]  # its ids, from and up to; and a label that tells one content from another
 
 
 def export(part: Any) -> Any:
@@ -61,7 +60,7 @@ def restore(part: Any, state: Any) -> None:
         part.extend(state)
     elif serialization.is_statistics(part):
         vars(part).update(vars(state))
-    elif not isinstance(part, Ring):
+    elif not isinstance(part, Chunked):
         part.load_state_dict(state)
 
 
@@ -108,14 +107,12 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._chunks: dict[str, list[_Chunk]] = {}  # what `state.pt` names now, by ring
-        self._edits: dict[str, object] = {}  # each frame ring's history at that time
+        self._histories: dict[str, object] = {}  # each ring's `history` at that time
 
     def save(self, state: dict[str, Any]) -> None:
         """Write `state`, whose "parts" come from `export`."""
-        encoded, rings = (
-            serialization.encode(state) | {"format_version": FORMAT_VERSION, "rings": {}},
-            _rings(state["parts"]),
-        )
+        encoded = serialization.encode(state) | {"format_version": FORMAT_VERSION, "rings": {}}
+        rings = rings_in(state["parts"])
         self.folder.mkdir(exist_ok=True)
         try:
             for name, ring in rings.items():
@@ -136,13 +133,13 @@ class Checkpoint:
     def load(self, state: dict[str, Any], parts: dict[str, Any]) -> None:
         """Put `state`, from `read_state`, into `parts`. Rings are filled where they are."""
         fresh = serialization.live(parts)
-        rings, leaves = _rings(fresh), dict(serialization.leaves(fresh))
+        rings, leaves = rings_in(fresh), dict(serialization.leaves(fresh))
 
         def placed(place: serialization.Place, saved: Any) -> Any:
             own = leaves.get(place)
             if isinstance(saved, torch.Tensor) and isinstance(own, torch.Tensor | np.ndarray):
                 return saved.to(own.device) if isinstance(own, torch.Tensor) else saved.numpy()  # version 1's arrays
-            return own if isinstance(own, Ring) else saved
+            return own if isinstance(own, Chunked) else saved
 
         try:
             if strays := state["parts"].keys() ^ parts.keys():
@@ -161,29 +158,28 @@ class Checkpoint:
             ) from None
         self._note(rings, state["rings"])
 
-    def _note(self, rings: dict[str, Ring], saved: dict[str, Any]) -> None:
+    def _note(self, rings: dict[str, Chunked], saved: dict[str, Any]) -> None:
         self._chunks = {name: _chunks(saved[name]) for name in rings}
-        self._edits = {name: _history(ring) for name, ring in rings.items() if isinstance(ring, FrameRing)}
+        self._histories = {name: ring.history for name, ring in rings.items()}
 
     def _path(self, name: str, chunk: _Chunk) -> Path:
-        start, stop, mark = chunk
-        return self.folder / f"{name}.{start}-{stop}{mark and '.'}{mark}.zst"
+        start, stop, label = chunk
+        return self.folder / f"{name}.{start}-{stop}{label and '.'}{label}.zst"
 
-    def _save_ring(self, name: str, ring: Ring) -> list[_Chunk]:
+    def _save_ring(self, name: str, ring: Chunked) -> list[_Chunk]:
         """Chunks end at multiples of CHUNK_ITEMS, so a save writes what is new or changed, and the two at the ends.
 
-        A checksum shows what has changed. Frames are too many to read at every save, so their ring counts its edits.
+        A checksum shows what has changed. Frames are too many to read at every save, so their ring has a `history`.
         """
         stored = {chunk[1]: chunk for chunk in self._chunks.get(name, [])}
-        is_frames = isinstance(ring, FrameRing)
-        is_intact = is_frames and _history(ring) == self._edits.get(name)
+        is_intact = ring.history and ring.history == self._histories.get(name)
 
         def save(boundary: int) -> _Chunk:
             start, stop = max(boundary, ring.oldest), min(boundary + CHUNK_ITEMS, ring.count)
             if is_intact and stop in stored and self._path(name, stored[stop]).exists():
                 return stored[stop]
             content = ring.read(start, stop).reshape(-1).view(np.uint8).data
-            chunk = start, stop, secrets.token_hex(4) if is_frames else f"{zlib.crc32(content):08x}"
+            chunk = start, stop, secrets.token_hex(4) if ring.history else f"{zlib.crc32(content):08x}"
             if chunk != stored.get(stop) or not self._path(name, chunk).exists():
                 with files.replacing(self._path(name, chunk)) as file:
                     file.write(zstandard.ZstdCompressor(level=1, write_checksum=True).compress(content))
@@ -191,7 +187,7 @@ class Checkpoint:
 
         return _in_threads(save, range(ring.oldest - ring.oldest % CHUNK_ITEMS, ring.count, CHUNK_ITEMS))
 
-    def _load_ring(self, name: str, ring: Ring, saved: dict[str, Any]) -> None:
+    def _load_ring(self, name: str, ring: Chunked, saved: dict[str, Any]) -> None:
         if saved["dtype"] != str(ring.dtype):
             raise ValueError(f"{name} was saved as {saved['dtype']}")
         ring.count = saved["count"]
@@ -210,7 +206,7 @@ class Checkpoint:
 
         _in_threads(read, _chunks(saved))
 
-    def _delete_unnamed_chunks(self, rings: dict[str, Ring]) -> None:
+    def _delete_unnamed_chunks(self, rings: dict[str, Chunked]) -> None:
         named = {self._path(name, chunk) for name, chunks in self._chunks.items() for chunk in chunks}
         for path in self.folder.iterdir():
             match = re.fullmatch(r"(.+)\.\d+-\d+(\.[0-9a-f]{8})?\.zst(\.partial)?", path.name)
@@ -223,16 +219,11 @@ def _in_threads(function: Any, items: Any) -> list[Any]:
         return list(threads.map(function, items))
 
 
-def _history(ring: Any) -> object:
-    """The same for as long as this very ring has only been appended to."""
-    return weakref.ref(ring), ring.edits, ring.count - ring._appended
-
-
 def _chunks(saved: dict[str, Any]) -> list[_Chunk]:
-    return [(start, stop, "".join(mark)) for start, stop, *mark in saved["chunks"]]  # version 1 has no marks
+    return [(start, stop, "".join(label)) for start, stop, *label in saved["chunks"]]  # version 1 has no labels
 
 
-def _rings(parts: dict[str, Any]) -> dict[str, Ring]:
+def rings_in(parts: dict[str, Any]) -> dict[str, Chunked]:
     """The rings anywhere in the parts' states, by the name that their files carry."""
-    found = ((place, leaf) for place, leaf in serialization.leaves(parts) if isinstance(leaf, Ring))
+    found = ((place, leaf) for place, leaf in serialization.leaves(parts) if isinstance(leaf, Chunked))
     return {".".join(map(str, place)).replace("/", "%2F"): ring for place, ring in found}

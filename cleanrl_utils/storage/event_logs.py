@@ -1,4 +1,9 @@
-"""Reading TensorBoard's event files."""
+"""Reading scalars from TensorBoard's event files.
+
+A file is a series of records: a length in 8 bytes, a checksum of those in 4, the event, and its checksum in 4. Nearly
+all of a run's records are episodes. TensorBoard's own reader takes 1.5 s for each 100,000 and cannot start near the
+end, so this module searches the bytes for a tag and decodes only the records that contain it.
+"""
 
 import contextlib
 import functools
@@ -11,74 +16,48 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 RECENT_BYTES = 1 << 19
-_HEAD = 12
+checksum = functools.lru_cache(4096)(masked_crc32c)  # of a length, and few lengths occur
 
 
 def newest_first(paths: list[Path], tag: str, last_bytes: int | None = None) -> Iterator[tuple[int, float]]:
-    """Each step and value of `tag`. `paths` are in the order of writing, and only `last_bytes` of each are read.
-
-    Nearly all of a run's file is episodes, and TensorBoard's own loader decodes and checksums every record in Python.
-    Here the bytes are searched for the tag, and only the records that hold it are decoded. A record is its length in
-    8 bytes, a checksum of those in 4, the event, and another checksum.
-    """
+    """Each step and value of `tag`. `paths` are in the order of writing, and only `last_bytes` of each are read."""
     for path in reversed(paths):
-        for event in _events(_end_of(path, last_bytes), tag.encode(errors="replace")):
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - last_bytes) if last_bytes else 0)
+            data = file.read()
+        for _, event in records(data, tag.encode(errors="replace")):
             for value in event.summary.value:
-                if value.tag == tag and (number := _scalar(value)) is not None:
+                if value.tag == tag and (number := scalar(value)) is not None:
                     yield event.step, number
 
 
-def tags(paths: list[Path]) -> set[str]:
-    """Those of the scalars near the end of each file."""
-    events = (event for path in paths for event in _events(_end_of(path, RECENT_BYTES), b""))
-    return {value.tag for event in events for value in event.summary.value if _scalar(value) is not None}
-
-
 def curves_only(path: Path) -> bytes:
-    """An event file without its text, images and graphs, which may hold paths."""
-    data, start, kept = path.read_bytes(), 0, []
-    while (end := start + _HEAD + int.from_bytes(data[start : start + 8], "little") + 4) <= len(data):
-        with contextlib.suppress(DecodeError):  # as after a power cut
-            event = Event.FromString(data[start + _HEAD : end - 4])
-            is_curve = event.summary.value and None not in map(_scalar, event.summary.value)
-            if is_curve or event.HasField("file_version"):
-                kept.append(data[start:end])
-        start = end
-    return b"".join(kept)
+    """An event file without its text, images and graphs, which may contain paths."""
+    kept = [
+        record
+        for record, event in records(path.read_bytes(), b"")
+        if event.file_version or (event.summary.value and None not in map(scalar, event.summary.value))
+    ]
+    return b"".join(reversed(kept))
 
 
-def _end_of(path: Path, size: int | None) -> bytes:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - size) if size else 0)
-        return file.read()
-
-
-def _scalar(value: Any) -> float | None:
+def scalar(value: Any) -> float | None:
     if value.HasField("simple_value"):
         return value.simple_value
     numbers = [*value.tensor.float_val, *value.tensor.double_val]
     return numbers[0] if len(numbers) == 1 else None
 
 
-def _events(data: bytes, text: bytes) -> Iterator[Any]:
-    """The whole records that hold `text`, last first."""
-    start = len(data)
-    while (found := data.rfind(text, 0, start)) > 0 and (start := _record_before(data, found)) >= 0:
-        end = start + _HEAD + int.from_bytes(data[start : start + 8], "little")
-        if end + 4 <= len(data):
+def records(data: bytes, text: bytes) -> Iterator[tuple[bytes, Any]]:
+    """The bytes and the event of each whole record that contains `text`, last first."""
+    place = data.rfind(text)
+    while place > 0 and (start := data.rfind(b"\0\0\0\0", 0, place) - 4) >= 0:  # the upper half of a length is zero
+        length = data[start : start + 8]
+        if int.from_bytes(data[start + 8 : start + 12], "little") != checksum(length):
+            place = start + 7  # no record starts here
+            continue
+        end = start + 16 + int.from_bytes(length, "little")
+        if end <= len(data):
             with contextlib.suppress(DecodeError):  # as after a power cut
-                yield Event.FromString(data[start + _HEAD : end])
-
-
-def _record_before(data: bytes, place: int) -> int:
-    """Where the last record before `place` starts, or -1. The upper half of a length is zero."""
-    while (start := data.rfind(b"\0\0\0\0", 0, place) - 4) >= 0:
-        if data[start + 8 : start + _HEAD] == _checksum(data[start : start + 8]):
-            return start
-        place = start + 7
-    return -1
-
-
-@functools.lru_cache(maxsize=4096)
-def _checksum(length: bytes) -> bytes:
-    return int(masked_crc32c(length)).to_bytes(4, "little")
+                yield data[start:end], Event.FromString(data[start + 12 : end - 4])
+        place = data.rfind(text, 0, start)

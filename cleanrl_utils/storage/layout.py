@@ -21,7 +21,6 @@ CHECKPOINT = "checkpoint"
 STATE = "state.pt"
 EARLIER = "earlier"
 LOCK = ".lock"
-VIDEOS = Path("videos")
 
 
 def model_name(exp_name: str) -> str:

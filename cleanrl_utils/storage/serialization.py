@@ -14,13 +14,27 @@ import torch
 from torch import Tensor
 
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.ring import Ring
 
 TAG = "onefile_rl_type"
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.dtype, torch.device)
 MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 Place = tuple[Any, ...]  # the keys that lead to a value
+
+
+class Chunked:
+    """The base of `ring.Ring`: state that is too large to copy, and is written in chunks beside `state.pt`."""
+
+    count: int
+    dtype: np.dtype
+    oldest: Any
+    read: Any
+    write: Any
+
+    @property
+    def history(self) -> object:
+        """A value that stays equal while items are only appended; or None, and a checksum shows what has changed."""
+        return None
 
 
 def _is_record(value: Any) -> bool:
@@ -98,7 +112,7 @@ def encode(value: Any, place: Place = ()) -> Any:
     """Tensors, plain values and plain containers stay as they are. Other types become tagged dicts."""
     if type(value) in PLAIN or isinstance(value, Tensor):
         return value
-    if isinstance(value, Ring):
+    if isinstance(value, Chunked):
         return None  # its items are in chunks
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         np.save(content := io.BytesIO(), value)

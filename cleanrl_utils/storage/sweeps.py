@@ -1,12 +1,18 @@
-"""A sweep's folder: its manifest, what it notes about each run, and finding runs in it or anywhere else."""
+"""A sweep's folder, and finding runs in it or anywhere else.
+
+sweep.json         every run that was ever planned here, and where the copy of the script is
+NAME/              a run folder
+logs/NAME.log      what the run printed, with the notes that `Log` describes beside it
+logs/code/HASH/    a copy of the script and its modules
+logs/*.queue       the runs that a sweep on some machine means to start; valid only while the file is locked
+"""
 
 import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,154 +22,114 @@ from cleanrl_utils.system import files, signals
 
 MANIFEST = "sweep.json"
 LOGS = "logs"
-STOPPED_CODES = frozenset(code for number in signals.STOP_SIGNALS for code in (128 + number, -number))
-NO_WORD = "it ended without a word, as when it is killed or its machine goes down"
-_ERROR = re.compile(r"(?:\[rank\d+\]: )?(error: .*|[\w.]*(?:Error|Exception)\b.*)")
+SLURM_NAME = "onefile-rl"
+STOPPED_CODES = {code for number in signals.STOP_SIGNALS for code in (128 + number, -number)}
+NO_MESSAGE = "it ended without a message, as when it is killed or its machine goes down"
+# Our own `error:` line or the last line of a traceback, but not torchrun's summary of a rank's failure.
+ERROR_LINE = r"(?m)^(?:\[rank\d+\]: )?(?!.*ChildFailedError)(error: .*|[\w.]*(?:Error|Exception)\b.*)"
 
 
 class Place(NamedTuple):
     """Where a run is, or will be."""
 
     path: Path
-    sweep: Path | None = None
+    sweep: Path | None = None  # the folder of the sweep that planned it
     name: str = ""  # in that sweep
     variant: Mapping[str, str] = {}  # its values of the grid's flags
-
-    @property
-    def log(self) -> Path | None:
-        return self.sweep / LOGS / f"{self.name}.log" if self.sweep else None
 
 
 def read_manifest(out: Path) -> dict[str, Any]:
     path = out / MANIFEST
-    manifest: dict[str, Any] = {"runs": {}, "code": {}} | (files.read_json(path) if path.exists() else {})
-    runs = manifest["runs"]
-    layout.require_readable(path, manifest.get("format_version", 1), 1)
-    require(
-        isinstance(runs, dict) and all(isinstance(part, dict) for part in (manifest["code"], *runs.values())),
-        f"{path} is damaged (it lists no runs); it was left untouched",
-    )
+    manifest: dict[str, Any] = {"format_version": 1, "runs": {}, "code": {}}
+    if path.exists():
+        manifest |= files.read_json(path)
+    layout.require_readable(path, manifest["format_version"], 1)
+    require(isinstance(manifest["runs"], dict), f"{path} is damaged (it lists no runs); it was left untouched")
     return manifest
 
 
 def survey(folders: Sequence[Path]) -> tuple[list[Place], list[str]]:
-    """Each run that is under `folders` or is planned there, in the order of planning, and any sweep's fault."""
-    for folder in folders:
-        require(folder.is_dir(), f"{folder} is not a folder")
-    places: dict[Path, Place] = {}
-    faults: list[str] = []
+    """Each run that is under `folders` or is planned there, in the order of planning; and the unreadable manifests."""
+    places: dict[Path, Place] = {}  # by real path, so that a link does not count a run twice
+    faults = []
     for top in folders:
-        found, real_top = list(_walk(top, set())), top.resolve()
-        above = [parent for parent in real_top.parents[:2] if (parent / MANIFEST).is_file()]  # of a variant or a run
-        above = [parent if top.is_absolute() else Path(os.path.relpath(parent)) for parent in above]
-        for sweep in above + [folder for folder, names in found if MANIFEST in names]:
+        require(top.is_dir(), f"{top} is not a folder")
+        inside = list(_walk(top))
+        # `top` may be one variant or one run of a sweep, whose manifest is then above it.
+        above = [path if top.is_absolute() else Path(os.path.relpath(path)) for path in top.resolve().parents[:2]]
+        for sweep in above + inside:
             try:
                 for name, run in read_manifest(sweep)["runs"].items():
                     real = (sweep / name).resolve()
-                    if sweep not in above or real.is_relative_to(real_top):
+                    if sweep not in above or real.is_relative_to(top.resolve()):
                         places.setdefault(real, Place(sweep / name, sweep, name, run.get("variant", {})))
             except UsageError as error:
                 faults.append(str(error))
-        for folder, names in found:
-            if layout.CONFIG in names:
+        for folder in inside:
+            if (folder / layout.CONFIG).exists():
                 places.setdefault(folder.resolve(), Place(folder))
     require(places or faults, f"there are no runs under {', '.join(map(str, folders))}")
     return list(places.values()), faults
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder and its files. Links are followed, and a run's outdated results are passed over."""
-    if folder.resolve() not in seen:
-        seen.add(folder.resolve())
-        for _, inner, names in os.walk(folder):
-            yield folder, names
-            for name in sorted(inner):
-                if layout.CONFIG not in names or name not in (layout.CHECKPOINT, layout.EARLIER):
-                    yield from _walk(folder / name, seen)
-            break
+def _walk(top: Path) -> Iterator[Path]:
+    """`top` and the folders in it. Links are followed, and a run's earlier results are skipped."""
+    seen = set()
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        real = Path(folder).resolve()
+        if real in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if name != layout.EARLIER or layout.CONFIG not in names)
+        yield Path(folder)
 
 
-def note_exit(log: Path, code: int | None) -> None:
-    """None takes the note back, for a run that is to start again."""
-    with contextlib.suppress(OSError):  # a full disk may be why the run ended
-        if code is None:
-            log.with_suffix(".exit").unlink()
-        else:
-            log.with_suffix(".exit").write_text(str(code))
+class Log:
+    """The output of one run of a sweep. The run's process holds a lock on it. Beside it are one-line notes:
 
+    exit    the exit code of the latest start, once that has ended
+    done    the command that finished the run
+    job     its id in Slurm
+    """
 
-def exit_code(log: Path) -> int | None:
-    try:
-        return int(log.with_suffix(".exit").read_text())
-    except (OSError, ValueError):
-        return None
+    def __init__(self, sweep: Path, name: str) -> None:
+        self.path = sweep / LOGS / f"{name}.log"
 
+    def note(self, kind: str) -> str:
+        """The note's text, which is empty if there is none."""
+        path = self.path.with_suffix(f".{kind}")
+        return path.read_text() if path.exists() else ""
 
-def last_lines(log: Path) -> list[str]:
-    """The end of what the latest start printed, after its command."""
-    try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - 16_384))
+    def write_note(self, kind: str, text: str) -> None:
+        with contextlib.suppress(OSError):  # a full disk may be why the run ended
+            self.path.with_suffix(f".{kind}").write_text(text)
+
+    def failure(self) -> str | None:
+        """Why the latest start left no result. None if it was asked to stop."""
+        text = ""
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            file.seek(max(0, self.path.stat().st_size - 16_384))
             text = file.read().decode(errors="replace")
-    except OSError:
-        return []
-    latest = re.split(r"^\$ .* --run-dir .*\n", text, flags=re.MULTILINE)[-1]
-    return [line for line in latest.splitlines() if line.strip()]
+        text = re.split(r"(?m)^\$ .* --run-dir .*\n", text)[-1].strip()  # each start begins with its command
+        code = int(self.note("exit") or 0)
+        if code in STOPPED_CODES or re.search(r"(?m)^Stopped\b.* checkpoint", text):  # torchrun exits with 1
+            return None
+        if code < 0:
+            return f"killed by signal {-code} ({signal.strsignal(-code)})"
+        if errors := re.findall(ERROR_LINE, text):
+            return errors[-1]
+        if not self.note("exit"):
+            return NO_MESSAGE
+        last_line = text.rpartition("\n")[2]
+        return f"exit code {code} after: {last_line or 'no output'}"
 
 
-def failure(log: Path) -> str | None:
-    """Why a run that is over has no result. None if it was asked to stop."""
-    code, lines = exit_code(log), last_lines(log)
-    if code in STOPPED_CODES or any(re.match(r"Stopped\b.* checkpoint", line) for line in lines):
-        return None
-    errors = [match[1] for line in lines if (match := _ERROR.match(line)) and "ChildFailedError" not in line]
-    if code is not None and code < 0:
-        hint = ", as when memory runs out" if code == -signal.SIGKILL else ""
-        return f"killed by signal {-code} ({signal.strsignal(-code)}){hint}"
-    if errors or code is None:
-        return errors[-1] if errors else NO_WORD
-    ending = f"exit code {code}" if code else "exit code 0 and no result"
-    return f"{ending} after: {lines[-1]}" if lines else ending
-
-
-@contextlib.contextmanager
-def queued(logs: Path, names: Iterable[str]) -> Iterator[None]:
-    """List the runs that this process means to start. The list counts while it is locked, so a kill voids it."""
-    path = logs / f"{socket.gethostname()}-{os.getpid()}.queue"
+def slurm_queue(timeout: float | None = None) -> dict[str, str]:
+    """The state of each job of a sweep that Slurm still has, by id."""
+    command = ["squeue", f"--name={SLURM_NAME}", "--array", "--noheader", "--format=%i %T"]
     try:
-        with path.open("w", encoding="utf-8") as file:
-            with contextlib.suppress(OSError):
-                files.lock(file)
-            print(*names, sep="\n", file=file, flush=True)
-            yield
-    finally:
-        path.unlink(missing_ok=True)
-
-
-def local_queue(logs: Path) -> set[str]:
-    names: set[str] = set()
-    for path in filter(files.is_locked, logs.glob("*.queue")):
-        with contextlib.suppress(OSError):
-            names.update(path.read_text(encoding="utf-8").splitlines())
-    return names
-
-
-def note_slurm_id(log: Path, job_id: str) -> None:
-    log.with_suffix(".job").write_text(job_id)
-
-
-def slurm_id(log: Path) -> str | None:
-    path = log.with_suffix(".job")
-    return path.read_text() if path.exists() else None
-
-
-def slurm_queue(*options: str, timeout: float | None = None) -> dict[str, str]:
-    """The state of each job that Slurm still has, by id."""
-    command = ["squeue", *options, "--array", "--noheader", "--format=%i %T"]
-    try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        output = subprocess.check_output(command, text=True, timeout=timeout)
+    except (OSError, subprocess.SubprocessError) as error:
         raise RunError(f"squeue failed: {error}") from None
-    if result.returncode:
-        raise RunError(f"squeue failed: {result.stderr.strip()}")
-    return {job: state for job, _, state in (line.strip().partition(" ") for line in result.stdout.splitlines())}
+    return dict(re.findall(r"(\S+) (\S+)", output))

@@ -1,7 +1,4 @@
-"""A command's words and its ending. It imports no torch, so that `status` is quick.
-
-A terminal, pipe or log file that fails is never worth a run, or another exit code.
-"""
+"""A command's arguments, output and exit code. This module imports no torch, so that `status` starts quickly."""
 
 import argparse
 import contextlib
@@ -12,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tqdm import tqdm
+
 from cleanrl_utils.errors import RunError, Stopped, UsageError
 
 
 def say(message: str) -> None:
     """Print a line without breaking the progress bar."""
-    write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print  # only a terminal has a bar
-    write(message)
+    tqdm.write(message, nolock=True)
     sys.stdout.flush()
 
 
@@ -32,6 +30,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class _Forgiving:
+    """A text stream that drops what it cannot write: a closed terminal or a full disk must not end a run."""
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
@@ -59,7 +59,7 @@ class _Forgiving:
 
 @contextlib.contextmanager
 def forgiving() -> Iterator[None]:
-    """Inside, output that cannot be written is dropped. That covers a script's own `print`."""
+    """Inside, output that cannot be written is dropped. That includes a script's own `print`."""
     with open(os.devnull, "w") as nowhere:
         out, err = (_Forgiving(stream or nowhere) for stream in (sys.stdout, sys.stderr))
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
@@ -91,19 +91,16 @@ def run(command: Callable[[], object]) -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    """For the tools that take lists or positional arguments. Errors are one line; `--a_b` means `--a-b`."""
+    """For the commands that take lists or positional arguments. Errors are one line, and `--a_b` means `--a-b`."""
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
-        words = []
-        for word in sys.argv[1:] if argv is None else argv:
-            name, equals, value = word.partition("=")
-            words.append(name.replace("_", "-") + equals + value if word.startswith("--") else word)
-        return self.parse_args(words)
+        words = sys.argv[1:] if argv is None else argv
+        return self.parse_args([re.sub("^--[^=]*", lambda name: name[0].replace("_", "-"), word) for word in words])
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see --help")
 
 
 def path(text: str) -> Path:
-    """A shell leaves `~` as it is inside quotes, and after `=`."""
+    """Expand `~`, which a shell leaves as it is inside quotes and after `=`."""
     return Path(os.path.expanduser(text))

@@ -1,4 +1,4 @@
-"""File names that are safe, and writes that are whole or absent."""
+"""Safe file names, atomic writes and file locks."""
 
 import fcntl
 import json
@@ -64,7 +64,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def require_writable(folder: Path, flag: str) -> None:
-    """Refuse a folder that cannot be made or written to, without making it."""
+    """Stop with an error if `folder` could not be made or written to. This does not make it."""
     try:
         nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
     except (OSError, ValueError) as error:
@@ -74,7 +74,7 @@ def require_writable(folder: Path, flag: str) -> None:
 
 
 def lock(file: IO[Any]) -> None:
-    """Held until this process and the children that inherit the file have all closed it, or died."""
+    """Lock `file` until this process, and the children that inherit it, have all closed it or died."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:  # `status` holds it for an instant when it looks

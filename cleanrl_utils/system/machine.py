@@ -1,5 +1,6 @@
-"""The cores and the memory that this process may use, inside a container or a Slurm job too, and their tuning."""
+"""The cores and memory that this process may use, also in a container or a Slurm job, and two tunings of them."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -9,35 +10,36 @@ import resource
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 GPU_WORKERS = "ONEFILE_RL_GPU_WORKERS"  # a sweep sets it for its runs
 
 
-def _cgroup_values(controller: str, name: str) -> Iterator[list[str]]:
-    """The file `name` in this process's control group and in each parent. `controller` is "" for version 2."""
-    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
-    for _, controllers, group in (line.split(":", 2) for line in lines):
+def _cgroup_files(controller: str, name: str) -> Iterator[str]:
+    """The text of the file `name` in this process's control group and in each parent.
+
+    `controller` is "cpu" or "memory" for cgroups version 1, and "" for version 2.
+    """
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
+        _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):
-            relative = Path(group.lstrip("/"))
-            for folder in (relative, *relative.parents):
-                path = CGROUP_ROOT / controller / folder / name
-                if os.access(path, os.R_OK):
-                    yield path.read_text().split()
+            for folder in Path(group.lstrip("/"), name).parents:
+                with contextlib.suppress(OSError):
+                    yield (CGROUP_ROOT / controller / folder / name).read_text().strip()
 
 
 def memory_limit() -> int:
-    limits = [*_cgroup_values("", "memory.max"), *_cgroup_values("memory", "memory.limit_in_bytes")]
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([total, *(int(limit) for (limit,) in limits if limit.isdigit()), *_ulimits()])
+    """The bytes that this process may use."""
+    limits = [*_cgroup_files("", "memory.max"), *_cgroup_files("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max"), *_ulimits()])
 
 
 def _ulimits() -> Iterator[int]:
-    """`ulimit -d` and `-v`, less what they count that is reserved and not in use."""
+    """`ulimit -d` and `-v`, less the memory that counts towards them but is only reserved."""
     for kind, counted in ((resource.RLIMIT_DATA, "data"), (resource.RLIMIT_AS, "vms")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            import psutil
-
             memory = psutil.Process().memory_info()
             yield limit - max(0, getattr(memory, counted, 0) - memory.rss)
 
@@ -49,8 +51,8 @@ def core_ids() -> list[int]:
 
 def cores() -> int:
     """How many cores this process can keep busy."""
-    version_1 = zip(_cgroup_values("cpu", "cpu.cfs_quota_us"), _cgroup_values("cpu", "cpu.cfs_period_us"), strict=False)
-    quotas = [*_cgroup_values("", "cpu.max"), *(quota + period for quota, period in version_1)]
+    version_1 = zip(_cgroup_files("cpu", "cpu.cfs_quota_us"), _cgroup_files("cpu", "cpu.cfs_period_us"), strict=False)
+    quotas = [*map(str.split, _cgroup_files("", "cpu.max")), *version_1]
     return min([len(core_ids()), *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit())])
 
 
@@ -59,7 +61,7 @@ def workers_on_this_gpu() -> int:
 
 
 def state_folder() -> Path:
-    """What the package remembers for this account."""
+    """Where the package keeps what it remembers for this user."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "onefile-rl")
 
 
@@ -77,7 +79,7 @@ def keep_freed_memory(largest: int = 32 << 20, most: int = 256 << 20) -> None:
 
 
 def rest_idle_threads() -> None:
-    """After a piece of work, torch's threads spin for a while on cores that others could use."""
+    """Put torch's threads to sleep. After an operation they spin for a while, on cores that environments could use."""
     if pause := _openmp_pause():
         pause(1)  # omp_pause_soft
 

@@ -1,7 +1,7 @@
 """Markdown in which users' text stays text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 
 def escape(value: object) -> str:
@@ -12,18 +12,25 @@ def escape(value: object) -> str:
     )
 
 
-def verbatim(text: str) -> str:
-    """For a path or a command, which must be the same when copied from the file as from the rendered page."""
-    text = " ".join(text.splitlines())
-    ticks = "`" * max([1, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
-    return text if escape(text) == text else f"{ticks} {text} {ticks}"
-
-
-def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    lines = [list(map(escape, header)), ["---"] * len(header), *(list(map(escape, row)) for row in rows)]
+def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    lines = [[escape(cell) for cell in row] for row in (header, *rows)]
+    lines.insert(1, ["---"] * len(lines[0]))
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
+def verbatim(text: str) -> str:
+    """For a path or a command, which must be the same when copied from the file as from the rendered page."""
+    text = " ".join(text.splitlines())
+    return text if escape(text) == text else f"{fence(text, '`')} {text} {fence(text, '`')}"
+
+
 def code_block(code: str, language: str = "sh") -> str:
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
-    return f"{fence}{language}\n{code}\n{fence}"
+    ticks = fence(code, "```")
+    return f"{ticks}{language}\n{code}\n{ticks}"
+
+
+def fence(text: str, ticks: str) -> str:
+    """`ticks`, lengthened until `text` cannot close it."""
+    while ticks in text:
+        ticks += "`"
+    return ticks

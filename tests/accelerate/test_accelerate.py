@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 from helpers import SCRIPTS, cue_games, network, random_batch, small_args, train
@@ -47,7 +48,7 @@ def relative_error(a, b):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_accumulated_gradients_equal_the_whole_minibatch(threads):
-    agent, batch = network("ppo"), random_batch("ppo", 2 * accelerate.PIECE_SIZE + 7)
+    agent, batch = network("ppo"), random_batch("ppo", 2 * accelerate.MICRO_BATCH + 7)
     expected = loss_of("ppo", agent)(*batch)
     expected["loss"].backward()
     whole = gradient(agent)
@@ -63,21 +64,86 @@ def test_accumulated_gradients_equal_the_whole_minibatch(threads):
 
 def test_a_loss_that_fails_leaves_torch_its_threads():
     torch.set_num_threads(2)
-    accelerator, samples = Accelerator(small_args("ppo")), torch.ones(2 * accelerate.PIECE_SIZE, 2)
+    accelerator, samples = Accelerator(small_args("ppo")), torch.ones(2 * accelerate.MICRO_BATCH, 2)
     with pytest.raises(ZeroDivisionError):
         backward(accelerator, lambda x: 1 / 0, torch.nn.Linear(2, 1), [samples])
     assert torch.get_num_threads() == accelerator.threads
 
 
-def test_batch_norm_is_not_split():
-    model, sizes = torch.nn.BatchNorm1d(2), []
-    backward(
-        Accelerator(small_args("ppo")),
-        lambda x: (sizes.append(len(x)), {"loss": model(x).mean()})[1],
-        model,
-        [torch.randn(100, 2)],
-    )
-    assert sizes[-1] == 100 and model.num_batches_tracked == 1
+class Scaled(torch.autograd.Function):
+    """The identity, with a gradient that is normalised over the batch."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient / gradient.norm())
+
+
+def written_in_place(y):
+    out = torch.zeros(len(y), 4)
+    out[:] = y
+    return out
+
+
+# Each is a term of the outputs `y`, the network `net` and the call's number `t`. Many have no effect at first.
+SPLIT = {
+    "a weight that rises": lambda y, net, t: t * y.abs().mean(),
+    "a penalty on the weights": lambda y, net, t: sum(p.square().sum() for p in net.parameters()).sqrt(),
+    "a learned weight": lambda y, net, t: net.bias.exp().mean() * y.mean(),
+    "a mean that comes in later": lambda y, net, t: y.tanh().mean() if t > 1 else 0,
+    "a mean of means": lambda y, net, t: y.mean(1).mean() / 2,
+}
+WHOLE = {
+    "a hinge on a mean": lambda y, net, t: (y.mean() - 99 + 49.5 * t).relu(),
+    "a hinge on each output's mean": lambda y, net, t: (y.mean(0) - 99 + 49.5 * t).relu().mean(),
+    "a hinge on a buffer's mean": lambda y, net, t: (written_in_place(y).mean() - 99 + 49.5 * t).relu(),
+    "a branch on a mean": lambda y, net, t: (2 if y.mean() > 99 - 49.5 * t else 1) * y.abs().mean(),
+    "a mask that is full at first": lambda y, net, t: y[y < 99 - 33 * t].mean(),
+    "a product of means": lambda y, net, t: t * y.mean() * y.abs().mean(),
+    "a contrast whose weight rises": lambda y, net, t: t * (y @ y.T).logsumexp(1).mean(),
+    "a deviation that comes in later": lambda y, net, t: y.std() if t > 1 else 0,
+    "a normalised gradient": lambda y, net, t: Scaled.apply(y).mean(),
+    "a rare random branch": lambda y, net, t: (1 + (np.random.random() < 0.2 * t)) * y.mean(),
+    "a running mean": lambda y, net, t: (y * net.average.lerp_(torch.ones(4), 0.1)).mean(),
+    "batch normalisation": lambda y, net, t: net.norm(y).tanh().mean(),
+}
+
+
+@pytest.mark.parametrize("name", SPLIT | WHOLE)
+def test_an_edited_loss_has_the_whole_batch_s_gradient_at_every_call(name, capsys):
+    model, samples, results = torch.nn.Linear(4, 4), torch.randn(100, 4), []
+    model.norm, model.average = torch.nn.BatchNorm1d(4), torch.zeros(4)
+
+    def loss(net, x, t):
+        y = net(x)
+        return {"loss": y.square().mean() + (SPLIT | WHOLE)[name](y, net, t)}
+
+    for function in (Accelerator(small_args("ppo")).in_pieces(loss), loss):
+        np.random.seed(0)
+        net, seen = copy.deepcopy(model), []
+        for t in range(4):
+            stats = function(net, samples, t)
+            seen.append([stats, torch.autograd.grad(stats["loss"], [net.weight, net.bias])])
+        results.append([seen, net.state_dict(), net.average, np.random.random()])
+    torch.testing.assert_close(*results)
+    assert ("taken whole" in capsys.readouterr().out) == (name in WHOLE)
+
+
+def test_a_loss_that_counts_its_calls_gets_whole_batches(capsys):
+    model, sizes = torch.nn.Linear(2, 1), []
+
+    def loss(x):
+        sizes.append(len(x))
+        return {"loss": model(x).mean()}
+
+    backward(Accelerator(small_args("ppo")), loss, model, [torch.randn(100, 2)])
+    assert sizes[1:] == [100] and "`sizes`" in capsys.readouterr().out
+
+
+def test_the_other_results_have_gradients_too():
+    agent, batch, results = network("ppo", network="cnn_small"), random_batch("ppo", 40), []
+    for loss in (Accelerator(small_args("ppo")).in_pieces(loss_of("ppo", agent)), loss_of("ppo", agent)):
+        stats = loss(*batch)
+        results.append(torch.autograd.grad(2 * stats["loss"] + stats["value_loss"], agent.parameters()))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", "ppo"])

@@ -1,7 +1,8 @@
-"""The CUDA path through the real loops: on a GPU if there is one, and otherwise on a pretended one."""
+"""The CUDA path through the real loops: on a GPU if there is one, and otherwise on a mock."""
 
 import contextlib
 import gc
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -12,11 +13,10 @@ from helpers import SCRIPTS, cue_games, same, state, train, weights
 from test_replay import check_against_naive
 
 import rainbow_atari
-from benchmarks import operators, pretend_gpu
+from benchmarks import pretend_gpu
 from cleanrl_utils import seeding
-from cleanrl_utils.accelerate import transfer
 from cleanrl_utils.accelerate.cuda_graphs import Graphed
-from cleanrl_utils.accelerate.gpu import set_arithmetic
+from cleanrl_utils.accelerate.gpu import HOST, set_arithmetic
 from cleanrl_utils.accelerate.recurrence import unfuse_if_edited
 from cleanrl_utils.ring import FrameRing
 from cleanrl_utils.run import Run
@@ -71,22 +71,20 @@ def test_a_rollout_s_step_is_its_uploads_one_launch_and_one_wait(algorithm, uplo
     [("dqn", dict(double_q=True, huber_loss=True, n_step=3, tau=0.5)), ("ppo", dict(pool_head=True, target_kl=1.0))]
     + [("rainbow", flags) for flags in (dict(augment=True, max_grad_norm=1), dict(noisy=False, distributional=False))],
 )
-def test_the_scripts_own_options_keep_their_graphs(algorithm, flags, gpu, capsys):
+def test_the_scripts_own_options_keep_their_graphs(algorithm, flags, gpu, monkeypatch, capsys):
+    monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", cue_games(algorithm))
     graphed, eager = (train(algorithm, f"run{on}", **ON_GPU, **flags, cuda_graphs=on) for on in (True, False))
     assert "without its CUDA graph" not in capsys.readouterr().out
     torch.testing.assert_close(weights(graphed), weights(eager), atol=1e-6, rtol=0)
 
 
-def test_rainbow_s_graph_draws_new_noise_for_every_update(gpu, monkeypatch, capsys):
-    seen, log_episodes = [], Run.log_episodes
-
-    def note(run, infos):
-        networks = [run._parts.now()[name] for name in ("q_network", "target_network")]
-        seen.extend(network.value_head[0].noise.cpu().numpy().tobytes() for network in networks)
-        log_episodes(run, infos)
-
-    monkeypatch.setattr(Run, "log_episodes", note)
-    train("rainbow", **ON_GPU, cuda_graphs=True, train_frequency=2)
+def test_rainbow_s_graph_draws_new_noise_for_every_update(gpu, capsys):
+    script = edited(
+        "rainbow", ("            run.log_episodes(infos)\n", "...            note(q_network, target_network)\n")
+    )
+    seen, script.make_envs = [], cue_games("rainbow")
+    script.note = lambda *networks: seen.extend(x.value_head[0].noise.cpu().numpy().tobytes() for x in networks)
+    script.run(**ON_GPU, cuda_graphs=True, train_frequency=2)
     assert len(set(seen[-60::2])) == len(set(seen[-59::2])) == 30
     assert "without its CUDA graph" not in capsys.readouterr().out
 
@@ -100,7 +98,8 @@ def test_rainbow_s_graph_draws_new_noise_for_every_game_and_step(gpu, monkeypatc
     assert "without its CUDA graph" not in capsys.readouterr().out
 
 
-def test_pqn_s_optimiser_is_capturable_only_under_graphs_and_anneals_either_way(gpu):
+def test_pqn_s_optimiser_is_capturable_only_under_graphs_and_anneals_either_way(gpu, monkeypatch):
+    monkeypatch.setattr(SCRIPTS["pqn"], "make_envs", cue_games("pqn"))
     for graphs, steps in ((False, 96), (True, 192), (False, 288)):  # each resumes the one before
         run = train("pqn", **ON_GPU, cuda_graphs=graphs, total_timesteps=steps)
         (group,) = state(run)["parts"]["optimizer"]["param_groups"]
@@ -116,23 +115,23 @@ FROZEN = {
             (LOOP, "...            weight = min(1.0, 120 / (count.global_step + 1))\n"),
             (LOSS, "                loss = loss + weight * q_values\n..."),
         ],
-        "`weight`, which changed from 1.0 to 0.97",
+        "`weight`, which has changed",
     ),
     "a branch on the step": (
         [(LOSS, "                if count.global_step > 130:\n                    loss = loss + q_values\n...")],
-        "`count.global_step`, which changed",
+        "global_step`, which has changed",
     ),
     "a random number from the host": (
         [(LOSS, "                loss = loss + np.random.random() * q_values\n...")],
-        "draws a random number on the host",
+        "draws random numbers on the host",
     ),
     "a value read on the host": (
         [(LOSS, "                loss = loss / max(1e-3, loss.item())\n...")],
-        "reads a tensor's value on the host (my_idea.py, line",
+        "not permitted when stream is capturing",
     ),
     "a scheduler": (
         [(LOOP, '...            optimizer.param_groups[0]["lr"] = 1e-4 if count.global_step < 130 else 1e-3\n')],
-        "optimizer.param_groups[0]['lr']`, which changed",
+        "optimizer.param_groups[0][lr]`, which has changed",
     ),
 }
 
@@ -148,7 +147,7 @@ def test_an_edit_that_a_graph_would_freeze_is_named_and_trains_as_without(edit, 
     torch.testing.assert_close(graphed, eager, atol=1e-6, rtol=0)
 
 
-def test_a_change_that_only_the_operators_show_is_found_at_the_next_check(gpu, capsys):
+def test_a_change_that_only_the_results_show_is_found_at_the_next_check(gpu, capsys):
     scale = np.ones(1)
     times = Graphed(lambda x: x * float(scale[0]), gpu)
     results = []
@@ -156,16 +155,54 @@ def test_a_change_that_only_the_operators_show_is_found_at_the_next_check(gpu, c
         scale[0] = 1 if call < 12 else 2
         results.append(times(np.ones((), np.float32)).item())
     assert results[:11] == [1] * 11 and results[15:] == [2] * 5
-    assert "changed from 1.0 to 2.0" in times.cause and "Up to 7 calls" in capsys.readouterr().out
+    assert "frozen a value" in times.cause and "may have used the old one" in capsys.readouterr().out
 
 
-def test_a_graph_that_leaves_no_memory_for_its_checks_is_given_up_and_loses_no_call(gpu, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "memory_reserved", mock.Mock(side_effect=[1e9, 4e9]))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2e9, 8e9))
-    total = torch.zeros((), device=gpu)
-    graphed = Graphed(lambda x: total.add_(x) * 1, gpu)
+def test_a_check_that_runs_out_of_memory_gives_the_graph_up_and_loses_no_call(gpu):
+    total, calls = torch.zeros((), device=gpu), itertools.count(1)
+
+    def add(x):
+        total.add_(x)
+        if next(calls) == 5:  # after three to warm up, and the capture
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return total * 1
+
+    graphed = Graphed(add, gpu)
     assert [graphed(np.array(i, np.float32)).item() for i in range(1, 7)] == [1, 3, 6, 10, 15, 21]
-    assert "too little memory" in graphed.cause
+    assert "out of memory" in graphed.cause
+
+
+class Learner:
+    def __init__(self, device):
+        self.weight, self.average = torch.ones(2, device=device, requires_grad=True), torch.zeros(2, device=device)
+
+    def accumulates(self, x):
+        (self.weight * x).sum().backward()
+
+    def changes_its_argument(self, x):
+        self.average.add_(x.mul_(2))
+
+    def replaces_a_tensor(self, x):
+        self.average = 0.5 * self.average + x
+
+    def replaces_its_data(self, x):
+        self.average.data = 0.5 * self.average + x
+
+
+@pytest.mark.parametrize("clear_every", [3, 99])
+@pytest.mark.parametrize("method", ["accumulates", "changes_its_argument", "replaces_a_tensor", "replaces_its_data"])
+def test_a_captured_method_has_the_effects_of_the_plain_one(method, clear_every, gpu):
+    results = []
+    for wrap in (lambda function: Graphed(function, gpu), lambda function: function):
+        learner, seen = Learner(gpu), []
+        function = wrap(getattr(learner, method))
+        for call in range(1, 11):
+            function(x := torch.full((2,), float(call), device=gpu))
+            seen.append([x, learner.average.clone(), learner.weight.grad is not None and learner.weight.grad.clone()])
+            if call % clear_every == 0:
+                learner.weight.grad = None
+        results.append(seen)
+    torch.testing.assert_close(*results)
 
 
 def test_a_capture_that_runs_out_of_memory_goes_on_eagerly(gpu, capsys):
@@ -176,7 +213,7 @@ def test_a_capture_that_runs_out_of_memory_goes_on_eagerly(gpu, capsys):
 
     graphed = Graphed(double, gpu)
     assert [graphed(np.array(i, np.float32)).item() for i in range(6)] == [0, 2, 4, 6, 8, 10]
-    assert "without its CUDA graph from call 4: it could not be captured (CUDA out of" in capsys.readouterr().out
+    assert "without its CUDA graph: it failed when it was tried (CUDA out of" in capsys.readouterr().out
 
 
 def test_every_call_of_a_graph_counts_once_and_draws_anew(gpu):
@@ -199,7 +236,7 @@ def test_frames_go_to_the_host_when_another_run_takes_the_memory_first(gpu, monk
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(torch, "zeros", refuse)
-    assert FrameRing(10, (2, 2), gpu).device == transfer.HOST and "host memory" in capsys.readouterr().out
+    assert FrameRing(10, (2, 2), gpu).device == HOST and "host memory" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("workers", "fits"), [(3, True), (4, False)])
@@ -207,11 +244,7 @@ def test_a_sweep_s_worker_keeps_its_frames_to_its_share_of_the_gpu(workers, fits
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (8e9, 8e9))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
     monkeypatch.setenv("ONEFILE_RL_GPU_WORKERS", str(workers))
-    assert FrameRing(10, (2, 2), gpu).device == (gpu if fits else transfer.HOST)
-
-
-def test_the_recurrent_update_is_a_few_hundred_operators():
-    assert 100 < operators.count("ppo_procgen_lstm", network="cnn", lstm_size=8)["update"] < 300
+    assert FrameRing(10, (2, 2), gpu).device == (gpu if fits else HOST)
 
 
 @pytest.mark.parametrize("share_of_firsts", [0, 0.02, 0.5, 1])
@@ -282,4 +315,4 @@ def test_a_capture_that_fails_loses_no_call(gpu):
 
     graphed = Graphed(add, gpu)
     assert [graphed(np.array(i, np.float32)).item() for i in range(1, 8)] == [1, 3, 6, 10, 15, 21, 28]
-    assert "could not be captured" in graphed.cause and gc.isenabled()
+    assert "failed when it was tried" in graphed.cause and gc.isenabled()

@@ -25,14 +25,14 @@ LAYERS = {
     "": nn.Tanh(),
     "draws random numbers": nn.Dropout(),
     "changes a tensor in place": nn.BatchNorm2d(4),
-    "statistic of the batch": Apply(lambda x: x - x.mean()),
+    "`sub` to a statistic of the batch": Apply(lambda x: x - x.mean()),
     "mixes the samples": Apply(lambda x: x.flip(0)),
 }
 
 
 @pytest.fixture(autouse=True)
-def two_threads_and_few_kept_pieces(monkeypatch):
-    monkeypatch.setattr(piecewise, "_KEPT_PIECES", 2)
+def two_threads_and_few_kept_micro_batches(monkeypatch):
+    monkeypatch.setattr(piecewise, "KEPT_MICRO_BATCHES", 2)
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -77,7 +77,7 @@ def test_second_derivatives():
     )
 
 
-def test_the_pieces_inherit_bf16():
+def test_the_micro_batches_inherit_bf16():
     with torch.autocast("cpu", torch.bfloat16):
         ours, plain = map(derivatives, twins(nn.Tanh()))
     assert ours[0].dtype == torch.bfloat16

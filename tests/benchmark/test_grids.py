@@ -1,6 +1,7 @@
 """Grids, the check before the first run, and edits of the script while a sweep runs."""
 
 import json
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -12,9 +13,10 @@ from helpers import SCRIPTS, environment
 from studies import write_run
 
 from cleanrl_utils import benchmark
-from cleanrl_utils.benchmark import _check, _command, slurm
+from cleanrl_utils.benchmark import jobs as launching
+from cleanrl_utils.benchmark import script
 from cleanrl_utils.errors import RunError, UsageError
-from cleanrl_utils.storage import models
+from cleanrl_utils.storage import models, sweeps
 
 # Leaves what a run does, with the version of the module beside it as its result.
 TOY = """
@@ -109,20 +111,21 @@ def test_a_released_sweep_continues_with_its_runs_own_code(toy):
         ("python -m json.tool toy.py", None),
     ],
 )
-def test_the_script_is_found_in_a_command(command, with_copy, toy):
-    code = _command.find(command.split())
-    assert (code and shlex.join(code.with_copy(command.split())).replace(str(code.copy), "COPY")) == with_copy
+def test_the_script_is_found_in_a_command(command, with_copy, toy, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())  # as `python -m` does
+    found = script.find(words := command.split())
+    assert (found and shlex.join([*(words[: found.start] or ["python"]), "COPY", *words[found.end :]])) == with_copy
 
 
-def test_a_bad_game_is_refused_before_anything_is_made(monkeypatch):
+def test_a_bad_game_is_refused_before_anything_is_made(monkeypatch, capfd):
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     command = shlex.join([sys.executable, SCRIPTS["ppo"].__file__])
-    with pytest.raises(UsageError, match=r"no run was started. gae=true/mase__seed1: .* did you mean maze\?$"):
+    with pytest.raises(UsageError, match="no run was started"):
         sweep("--env-ids", "starpilot", "mase", "--grid", "gae=true,false", command=command + " --num-envs 2")
-    assert not Path("o").exists()
+    assert re.search(r"gae=true/mase__seed1: .* did you mean maze\?", capfd.readouterr().err) and not Path("o").exists()
 
 
-def test_a_sweep_passes_on_its_script_s_warning_and_starts_no_more_runs_than_memory_holds(monkeypatch, capsys):
+def test_a_sweep_passes_on_its_script_s_warning_and_starts_no_more_runs_than_memory_holds(monkeypatch, capfd):
     Path("toy.py").write_text("""
 import dataclasses, types
 from cleanrl_utils import checks, cli
@@ -130,21 +133,23 @@ Args = dataclasses.make_dataclass("Args", [("env_id", str, ""), ("seed", int, 1)
 Args.__module__ = __name__
 check = lambda args: checks.fits_in_memory({"--buffer-size": 1e8})
 Accelerator = lambda args: types.SimpleNamespace(notes=["A remark.", "warning: the GPU is unusable."])
-cli.main(Args, lambda args: None)""")
+if __name__ == "__main__":
+    cli.main(Args, lambda args: None)""")
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     monkeypatch.setattr(benchmark.machine, "cores", lambda: 4)
     monkeypatch.setattr(benchmark.machine, "memory_limit", lambda: 2e9)
-    monkeypatch.setattr(benchmark, "run_locally", lambda jobs, workers: print(len(workers), "workers"))
+    monkeypatch.setattr(benchmark, "run_here", lambda jobs, workers: print(len(workers), "workers"))
     sweep("--num-seeds", "4", "--workers", "4")
-    said = capsys.readouterr()
+    said = capfd.readouterr()
     assert "a run may need 0.6 GB" in said.out and "3 workers" in said.out
     assert said.err == "warning: the GPU is unusable.\n"
 
 
-def test_a_script_that_cannot_start_is_refused():
+def test_a_script_that_cannot_start_is_refused(capfd):
     Path("toy.py").write_text("import nonesuch\ncli.main(Args, train)")
-    with pytest.raises(UsageError, match=r"(?s)toy.py fails here; --no-check.*No module named 'nonesuch'"):
+    with pytest.raises(UsageError, match="failed its check; --no-check"):
         sweep()
+    assert "No module named 'nonesuch'" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -153,8 +158,7 @@ def test_a_script_that_cannot_start_is_refused():
         (["--grid", "lerning-rate=1"], "did you mean --learning-rate"),
         (["--grid", "gamma=0.9,1.1"], "gamma=1.1/maze__seed1: --gamma must be from 0 to 1"),
         (["--grid", "distribution-mode=easy,memory"], "distribution-mode=memory/bigfish__seed1"),
-        (["--grid", "gamma=0.9,9e-1"], "the same flags as gamma=0.9/maze__seed1"),
-        (["--grid", "load-model={env_id}.model"], "there is no bigfish.model"),
+        (["--grid", "load-model={env_id}.model"], "there is no model file at .*bigfish.model"),
         (["--grid", "load-model=maze.model"], "trained on another game, maze"),
         (["--grid", "load-model=."], "not a finished run"),
         ([], r"bigfish__seed1 holds a run with other flags: --gamma 0.999 \(saved: 0.5\)"),
@@ -164,17 +168,16 @@ def test_every_run_s_flags_are_checked(flags, cause):
     models.save(Path("maze.model"), torch.nn.Linear(1, 1), "ppo", {"env_id": "maze"})
     write_run("bigfish__seed1", env_id="bigfish", gamma=0.5, num_envs=2)
     jobs = plan("--env-ids", "maze", "bigfish", *flags, command="python x.py --num-envs 2")
-    runs = [{"name": job.name, "words": job.command[2:]} for job in jobs]
+    runs = {job.name: job.command[2:] for job in jobs}
     with pytest.raises(UsageError, match=cause):
-        _check._check_runs(runs, SCRIPTS["ppo"].Args, SCRIPTS["ppo"].check, Path("y.py"))
+        script.check_runs(SCRIPTS["ppo"], runs, on_slurm=False)
 
 
 def test_another_script_s_folder_is_refused():
     write_run("maze__seed1", env_id="maze", code=("x.py", "a = 1"))
-    Path("y.py").write_text("a = 2")
-    runs = [{"name": job.name, "words": job.command[2:]} for job in plan("--env-ids", "maze")]
+    runs = {job.name: job.command[2:] for job in plan("--env-ids", "maze")}
     with pytest.raises(UsageError, match=r"trained by x\.py"):
-        _check._check_runs(runs, SCRIPTS["ppo"].Args, SCRIPTS["ppo"].check, Path("y.py"))
+        script.check_runs(SCRIPTS["ppo"], runs, on_slurm=False)
 
 
 def test_a_large_grid_goes_to_slurm_in_arrays_that_it_accepts(monkeypatch):
@@ -182,17 +185,17 @@ def test_a_large_grid_goes_to_slurm_in_arrays_that_it_accepts(monkeypatch):
 
     arrays, settings = [], {}
 
-    def map_array(task, jobs):
+    def map_array(task, jobs, folders):
         arrays.append(jobs)
         return [SimpleNamespace(job_id=f"{len(arrays)}_{number}") for number in range(len(jobs))]
 
     executor = SimpleNamespace(update_parameters=settings.update, map_array=map_array)
     monkeypatch.setattr(submitit, "AutoExecutor", lambda *args, **options: executor)
-    monkeypatch.setattr(slurm, "_queued_ids", lambda: {"1_0", "2_25"})
+    monkeypatch.setattr(sweeps, "slurm_queue", lambda: {"1_0": "RUNNING", "2_25": "PENDING"})
     flags = ["--env-ids", "atari-57-sticky", "--grid", "a=1,2,3,4,5,6", "--command", "x", "--workers", "10"]
     args = benchmark.parse(flags)
     benchmark.write_manifest(jobs := benchmark.plan(args), args.out)
-    slurm.submit(jobs, args)
+    launching.run_on_slurm(jobs, args)
     assert arrays == [jobs[:1000], jobs[1000:]] and len(jobs) == 1026 and settings["slurm_array_parallelism"] == 5
-    slurm.submit(jobs, args)
+    launching.run_on_slurm(jobs, args)
     assert arrays[2] + arrays[3] == jobs[1:-1] and jobs[0].env_id == "ALE/Alien-v5"

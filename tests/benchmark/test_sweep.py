@@ -9,12 +9,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+import submitit
 from helpers import contents, environment, episodes, finish, python, start, state, summary, wait_until, words
 
 from cleanrl_utils import benchmark
-from cleanrl_utils.benchmark import slurm
+from cleanrl_utils.benchmark import jobs as launching
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.report.__main__ import main as report
+from cleanrl_utils.storage import sweeps
 
 
 def test_a_sweep_is_interrupted_completed_and_reported():
@@ -31,7 +33,7 @@ def test_a_sweep_is_interrupted_completed_and_reported():
     assert "Unfinished: a study/starpilot" in Path("reports/report.md").read_text()
 
     output = python(*sweep, code=1)
-    assert "1 failed:\n  nonesuch__seed7" in output and "not a Procgen game" in output
+    assert "1 failed:\n  nonesuch__seed7" in output and "not in the Procgen suite" in output
     assert (summary(run)["global_step"], summary(run)["gradient_steps"]) == (640, 40)
     before = contents(run)
     sweep.remove("nonesuch")
@@ -80,9 +82,9 @@ def test_no_workers_only_prints(suite, games, capsys):
         (["--command", "python x.py", "--grid", "gae"], "FLAG=VALUE,VALUE"),
         (["--command", "python x.py", "--grid", "gae=true,", "false"], "with no spaces"),
         (["--command", "python x.py", "--grid", "seed=1,2"], "cannot vary --seed"),
-        (["--command", "python x.py", "--grid", "a-b=1", "a_b=2"], "--a-b twice"),
-        (["--command", "python x.py", "--grid", "a=1,1"], "a value twice"),
-        (["--command", "python x.py --no-gae", "--grid", "gae=true"], "both set --gae"),
+        (["--command", "python x.py", "--grid", "a-b=1", "a_b=2"], "--a-b is set twice"),
+        (["--command", "python x.py", "--grid", "a=1,1"], "would share the folder"),
+        (["--command", "python x.py --no-gae", "--grid", "gae=true"], "--gae is set twice"),
         (["--command", "python x.py", "--grid", *(f"a{i}=1,2" for i in range(60))], "shorten --grid"),
         ([], "--command"),
     ],
@@ -107,10 +109,6 @@ def test_cleanrl_s_flags_that_have_a_meaning_here_work():
     assert benchmark.parse(["--env-ids", "Pong", "--command", "x", *flags]).slurm_gpus == 2
 
 
-def test_slurm_never_sees_a_percent_sign():
-    assert "%" not in str(slurm._submitit_folder(Path("100%j")))
-
-
 def test_the_runs_of_a_killed_sweep_are_named_as_running_and_waited_for():
     Path("wait.py").write_text(
         "import os, time\nopen('started', 'w')\nwhile not os.path.exists('go'): time.sleep(0.02)"
@@ -127,20 +125,26 @@ def test_the_runs_of_a_killed_sweep_are_named_as_running_and_waited_for():
     assert "Pong__seed1 is still running" in said and "FAILED" not in finish(second)
 
 
+def divide(monkeypatch, workers, listed_cores, usable_cores, gpus, command=()):
+    monkeypatch.setattr(launching.machine, "core_ids", lambda: list(range(listed_cores)))
+    monkeypatch.setattr(launching.machine, "cores", lambda: usable_cores)
+    return launching.divide_machine(workers, gpus, command)
+
+
 def test_ranks_share_a_worker_s_cores_and_the_user_s_threads_win(monkeypatch):
     torchrun = ["torchrun", "--nproc-per-node", "4", "x.py"]
-    assert benchmark.divide(1, list(range(16)), 16, [], torchrun)[0][0] == {}
+    assert divide(monkeypatch, 1, 16, 16, [], torchrun)[0].variables == {}
     monkeypatch.delenv("OMP_NUM_THREADS")
-    assert benchmark.divide(1, list(range(16)), 16, [], torchrun)[0][0]["OMP_NUM_THREADS"] == "4"
+    assert divide(monkeypatch, 1, 16, 16, [], torchrun)[0].variables["OMP_NUM_THREADS"] == "4"
 
 
 def test_workers_share_cores_and_gpus(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
-    shares = benchmark.divide(3, list(range(8)), 8, ["4", "6"])
+    shares = divide(monkeypatch, 3, 8, 8, ["4", "6"])
     assert [cores for _, cores in shares] == [[0, 1], [2, 3, 4], [5, 6, 7]]
     assert [variables["CUDA_VISIBLE_DEVICES"] for variables, _ in shares] == ["4", "6", "4"]
-    assert [variables.get("ONEFILE_RL_GPU_WORKERS") for variables, _ in shares] == ["2", None, "2"]
-    shares = benchmark.divide(2, list(range(64)), 4, ["0", "1", "2", "3"])
+    assert [variables["ONEFILE_RL_GPU_WORKERS"] for variables, _ in shares] == ["2", "1", "2"]
+    shares = divide(monkeypatch, 2, 64, 4, ["0", "1", "2", "3"])
     assert [(v["OMP_NUM_THREADS"], v["CUDA_VISIBLE_DEVICES"]) for v, _ in shares] == [("2", "0,2"), ("2", "1,3")]
 
 
@@ -149,7 +153,7 @@ def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
         monkeypatch.setenv(name, environment()[name])
     command = shlex.join(["python", *words("ppo", total_timesteps=480)])
     flags = ["--env-ids", "maze", "nonesuch", "--command", command, "--num-seeds", "1", "--slurm-gpus", "0"]
-    args = benchmark.parse([*flags, "--slurm-wait", "--out", "study"])
+    args = benchmark.parse([*flags, "--slurm-wait", "--out", "100%j"])
     good, bad = jobs = benchmark.plan(args)
     benchmark.write_manifest(jobs, args.out)
 
@@ -164,7 +168,20 @@ def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
                     child.send_signal(signal.SIGUSR2)
                     os.kill(child.ppid(), signal.SIGUSR2)
 
+    class Local(submitit.AutoExecutor):
+        def __init__(self, folder, cluster, **options):
+            assert "%" not in str(folder)  # which Slurm would fill in
+            super().__init__(folder, "local")
+
+        def map_array(self, *inputs):
+            handles.extend(super().map_array(*inputs))
+            return handles
+
+    handles = []
+    monkeypatch.setattr(submitit, "AutoExecutor", Local)
+    monkeypatch.setattr(sweeps, "slurm_queue", lambda: {one.job_id: "RUNNING" for one in handles if not one.done()})
+    monkeypatch.setattr(launching, "SLURM_POLL_SECONDS", 0.1)
     threading.Thread(target=preempt, daemon=True).start()
-    assert slurm.submit(jobs, args, cluster="local") == [bad]
-    assert good.log.read_text().count("$ python") == 2 and "Stopped." in good.log.read_text()
+    assert launching.run_on_slurm(jobs, args) == [bad]
+    assert good.log.path.read_text().count("$ python") == 2 and "Stopped." in good.log.path.read_text()
     assert good.is_done() and summary(good.run_dir)["gradient_steps"] == 30

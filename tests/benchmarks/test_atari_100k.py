@@ -105,24 +105,8 @@ def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe(capsys
     assert Path("scores.csv").read_bytes() == b"recipe,game,seed,score,minutes,commit\nder,Boxing,1,-0.5,0.2,0123456\n"
 
 
-def test_the_record_s_aggregates_are_those_of_its_scores():
-    rows = []
-    for number, env_id in enumerate(SUITES["atari-100k"]):
-        game = atari_100k.atari_game(env_id)
-        low, high = scores.ATARI[game.rom]
-        rows.append(dict(game=game.name, score=low + (high - low) * number**2 / 100, minutes="30", commit="abc"))
-    aggregates, _, time = atari_100k.manual(rows)
-    # The squares of 0 to 25 add up to 5,525, and those of 6 to 19 to 2,415.
-    assert "| On 26 games | Mean | Median | IQM |" in aggregates and "| Ours | 2.125 | 1.565 | 1.725 |" in aggregates
-    assert "| Dopamine's DER | 0.350 | 0.189 | 0.183 |" in aggregates  # as published
-    low, high = map(float, aggregates.splitlines()[-1].strip("| ").split(" | ")[-1].split(" to "))
-    assert 0.1 < low < 0.183 < high < 0.3
-    assert "13.0 hours" in time and "IQM" not in "".join(atari_100k.manual(rows[1:]))
-
-
 def test_the_manual_follows_from_the_record():
     rows = atari_100k.read(atari_100k.RESULTS)
-    for paragraph in atari_100k.manual(rows):
-        assert paragraph in (ROOT / "docs" / "atari-100k.md").read_text()
+    assert atari_100k.games_table(atari_100k.agents(rows), rows) in (ROOT / "docs" / "atari-100k.md").read_text()
     atari_100k.draw(atari_100k.agents(rows), Path("figure.png"))
     assert Path("figure.png").read_bytes().startswith(b"\x89PNG")

@@ -16,8 +16,8 @@ from helpers import ROOT, network, python, summary, train, vector, words
 import dqn_atari
 import ppo_procgen
 from cleanrl_utils import cli, enjoy, scores
-from cleanrl_utils.envs import atari, suites
-from cleanrl_utils.errors import UsageError
+from cleanrl_utils.envs import atari, ids
+from cleanrl_utils.errors import Stopped, UsageError
 from cleanrl_utils.evals import dqn_eval, loop, ppo_eval
 from cleanrl_utils.storage import models, script_code
 
@@ -80,7 +80,7 @@ def with_games(make_envs):
 
 
 def test_short_episodes_are_not_favoured_and_endless_ones_are_cut(monkeypatch):
-    monkeypatch.setattr(suites, "PROCGEN", suites.PROCGEN._replace(max_steps=110))
+    monkeypatch.setattr(ids, "PROCGEN", ids.PROCGEN._replace(max_steps=110))
     envs = vector([lambda length=length: FixedLength(length) for length in (1, 100, 3, None)])
     evaluation = loop.play(with_games(lambda *args: envs), ppo_procgen.Args(eval_episodes=4), network("ppo"))
     assert evaluation.returns == evaluation.lengths == [1, 100, 3, 110]
@@ -139,7 +139,7 @@ def test_compiled_weights_load_and_jax_ones_are_named():
 
 
 def test_a_game_with_no_noop_trains_and_is_evaluated(monkeypatch):
-    monkeypatch.setattr(suites, "ATARI", suites.ATARI._replace(max_steps=20))
+    monkeypatch.setattr(ids, "ATARI", ids.ATARI._replace(max_steps=20))
     run = train("dqn", env_id="ALE/Backgammon-v5", total_timesteps=88, save_model=True)
     assert summary(run)["evaluation"]["lengths"] == [20, 20]
 
@@ -203,15 +203,15 @@ class Payload:
     ("file", "flags", "cause"),
     [
         ("pong", "--env-id SpaceInvaders", "trained on another game, Pong"),
-        ("bare", "--env-id Pong", r"a game with other actions: network.9.weight is \(4, 512\), not \(6, 512\)"),
+        ("bare", "--env-id Pong", r"other actions: network.9.weight is \(4, 512\), not \(6, 512\)"),
         ("bare", "", "give --env-id"),
         ("bare", "--env-id Breakout --num-levels 3", "does not apply"),
         ("bare", "--env-id Breakout --eval-episodes 0", "--eval-episodes"),
-        ("bare", f"--env-id starpilot --script {ROOT / 'ppo_procgen.py'}", "from another algorithm or network"),
-        ("bare", "--env-id starpilot", "is a Procgen game"),
-        ("cut", "--env-id Breakout", "cut short"),
+        ("bare", f"--env-id starpilot --script {ROOT / 'ppo_procgen.py'}", "from another network"),
+        ("bare", "--env-id starpilot", "not in the Atari suite"),
+        ("cut", "--env-id Breakout", "damaged"),
         ("pickled", "--env-id Breakout", "pickled objects"),
-        ("mixed", "--env-id Breakout", "other than a state dict"),
+        ("mixed", "--env-id Breakout", "not a state dict"),
         ("bare", "--run-dir run", "give one of"),
     ],
 )
@@ -236,12 +236,17 @@ def test_load_model_refuses_and_leaves_no_folder(flags, cause):
 
 def test_the_window_shows_the_game(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    window, frame = enjoy.Window("title"), np.zeros((210, 160, 3), np.uint8)
+    frame = np.zeros((210, 160, 3), np.uint8)
     frame[0, 1] = 255, 0, 0
-    window.show(frame)
-    screen = window.pygame.display.get_surface()
-    assert screen.get_size() == (320, 420) and screen.get_at((2, 0))[:3] == (255, 0, 0)
-    window.close()
+    with enjoy.window("title") as show:
+        import pygame
+
+        show(frame)
+        screen = pygame.display.get_surface()
+        assert screen.get_size() == (320, 420) and screen.get_at((2, 0))[:3] == (255, 0, 0)
+        pygame.event.post(pygame.event.Event(pygame.QUIT))
+        with pytest.raises(Stopped):
+            show(frame)
 
 
 def test_normalised_scores():

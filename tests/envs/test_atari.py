@@ -1,5 +1,7 @@
 """The two Atari back ends, held against each other on the real games."""
 
+import inspect
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from helpers import episodes, summary, train
 import dqn_atari
 import pqn_atari
 from cleanrl_utils import enjoy
-from cleanrl_utils.envs import atari, finished_episodes, suites
+from cleanrl_utils.envs import PoolEnv, atari, finished_episodes, ids
 from cleanrl_utils.envs.ids import atari_game
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.evals import dqn_eval, loop
@@ -19,7 +21,7 @@ from cleanrl_utils.huggingface import model_card
 def twins():
     """One game on each back end. A single no-op removes the only randomness."""
 
-    def make(env_id, max_steps=atari.MAX_STEPS, script=dqn_atari, **flags):
+    def make(env_id, max_steps=atari.STANDARD.max_steps, script=dqn_atari, **flags):
         flags = {"noop_max": 1, "max_episode_frames": 30 + 4 * max_steps} | flags
         pool, wrapped = (
             script.make_envs(script.Args(env_id=env_id, env_backend=backend, **flags), [0])
@@ -120,7 +122,9 @@ def test_a_protocol_holds_in_evaluation_and_enjoy_and_is_on_the_card(monkeypatch
     flags, played, vectorize = DOPAMINE | {"full_action_space": True, "max_episode_frames": 150}, [], atari.vectorize
 
     def spy(thunks, *inputs):
-        played.append(atari._is_imitated(thunks[0], inputs[0] or "Breakout", atari.Protocol(**flags, grey_first=True)))
+        played.append(
+            inspect.getclosurevars(thunks[0]).nonlocals["protocol"] == atari.Protocol(**flags, grey_first=True)
+        )
         return vectorize(thunks, *inputs)
 
     monkeypatch.setattr(atari, "vectorize", spy)
@@ -166,8 +170,8 @@ def test_time_limit_truncates_with_the_true_last_frame(twins):
 
 
 def test_a_game_is_at_most_108000_frames():
-    assert 107_990 < atari.NOOP_MAX + atari.MAX_STEPS * atari.FRAME_SKIP <= 108_000
-    assert dqn_atari.make_envs(dqn_atari.Args(num_envs=1)).pool.config["max_episode_steps"] == atari.MAX_STEPS
+    assert 107_990 < atari.NOOP_MAX + atari.STANDARD.max_steps * atari.FRAME_SKIP <= 108_000
+    assert dqn_atari.make_envs(dqn_atari.Args(num_envs=1)).pool.config["max_episode_steps"] == atari.STANDARD.max_steps
 
 
 def test_the_frame_cap_holds_in_training_evaluation_and_enjoy():
@@ -184,15 +188,15 @@ def test_a_game_may_be_longer_than_108000_frames(twins):
     pool, wrapped = twins("Pong", max_episode_frames=400_030)
     assert pool.pool.config["max_episode_steps"] == wrapped.envs[0].get_wrapper_attr("_max_episode_steps") == 100_000
     assert emulator(wrapped).getInt("max_num_frames_per_episode") == 400_030
-    assert suites.of(dqn_atari.Args(max_episode_frames=400_030)).max_steps > 100_000
+    assert ids.of(dqn_atari.Args(max_episode_frames=400_030)).max_steps > 100_000
 
 
 def test_a_long_evaluation_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr(loop, "_LINE_SECONDS", 0)
-    monkeypatch.setattr(suites, "ATARI", suites.ATARI._replace(games_at_once=2))
+    monkeypatch.setattr(ids, "ATARI", ids.ATARI._replace(games_at_once=2))
     train("rainbow", env_id="Freeway", max_episode_frames=70, total_timesteps=2, save_model=True, eval_episodes=3)
     said = capsys.readouterr().out
-    assert "evaluating: 0 of 3 games over, 2 at step 9\n" in said and "2 of 3 games over, 1 at step 9\n" in said
+    assert "evaluating: 0 of 3 episodes over, 2 at step 9\n" in said and "2 of 3 episodes over, 1 at step 9\n" in said
 
 
 @pytest.mark.parametrize("extra_steps", [1, 2, 3])
@@ -208,7 +212,7 @@ def test_game_that_ends_while_a_life_is_started_is_logged_once(twins, extra_step
 
 
 def test_games_that_end_together_are_all_reported():
-    pool = atari.AtariPool("Freeway", [1, 2, 3, 4], max_steps=5)  # it has no FIRE
+    pool = atari.AtariPool("Freeway", [1, 2, 3, 4], atari.Protocol(max_episode_frames=50))  # it has no FIRE
     pool.reset()
     reports = [finished_episodes(pool.step(np.zeros(4, int))[-1]) for _ in range(10)]
     assert reports == ([[]] * 4 + [[(0, 5)] * 4]) * 2
@@ -228,7 +232,8 @@ def test_seeds_repeat_and_share_no_stream(backend):
 
 
 def test_tall_games_use_the_wrappers():
-    assert not any(map(atari.envpool_plays, ["adventure", "air_raid", "carnival", "journey_escape", "pooyan"]))
+    for game in ("adventure", "air_raid", "carnival", "journey_escape", "pooyan"):
+        assert isinstance(dqn_atari.make_envs(dqn_atari.Args(env_id=game), [0]), gym.vector.SyncVectorEnv)
     assert isinstance(dqn_atari.make_envs(dqn_atari.Args(env_id="Pooyan", num_envs=1)), gym.vector.SyncVectorEnv)
     assert isinstance(dqn_atari.make_envs(dqn_atari.Args(num_envs=1)), atari.AtariPool)
 
@@ -237,7 +242,7 @@ def test_tall_games_use_the_wrappers():
 def test_bad_actions_never_reach_envpool(actions):
     pool = atari.AtariPool("Breakout", [0])
     pool.reset()
-    with pytest.raises(ValueError, match="from 0 to 3"):
+    with pytest.raises(ValueError, match="expected actions in"):
         pool.step(np.array(actions))
 
 
@@ -261,10 +266,10 @@ def test_a_score_counter_that_wraps_takes_no_points_away(env_id, digits):
     assert min(rewards) == 0 and 1_000_000 <= sum(rewards) < 1_100_000
 
 
-def test_envpool_s_rewards_are_mended_in_the_same_way():
+def test_envpool_s_rewards_are_mended_in_the_same_way(monkeypatch):
     pool = atari.AtariPool("UpNDown", [0, 1])
     pool.reset()
-    receive, place = pool.pool._recv, list(pool._keys).index("reward")
-    pool.pool._recv = lambda: [np.float32([-999_990, -7]) if i == place else x for i, x in enumerate(receive())]
+    step, rewards = vars(PoolEnv)["_step_some"], {"reward": np.float32([-999_990, -7])}
+    monkeypatch.setattr(PoolEnv, "_step_some", lambda *inputs: step(*inputs) | rewards)
     before = pool.returns.copy()
     assert pool.step(np.zeros(2, int))[1].tolist() == [1, -1] and (pool.returns - before).tolist() == [10, -7]

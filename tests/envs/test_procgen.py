@@ -7,7 +7,8 @@ from helpers import DATA
 
 import ppo_procgen
 from cleanrl_utils.envs import finished_episodes, procgen
-from cleanrl_utils.envs.ids import PROCGEN_MODES, procgen_game
+from cleanrl_utils.envs.ids import PROCGEN_GAMES, procgen_game
+from cleanrl_utils.errors import UsageError
 
 pytestmark = pytest.mark.quick
 RECORDED = json.loads((DATA / "procgen_traces.json").read_text())
@@ -19,7 +20,7 @@ def make(**flags):
 
 def test_traces_cover_every_game_in_both_modes():
     covered = {(trace["game"], trace["mode"]) for trace in RECORDED["traces"]}
-    assert covered == {(game, mode) for game in PROCGEN_MODES for mode in ("easy", "hard")} and len(covered) == 32
+    assert covered == {(game, mode) for game in PROCGEN_GAMES for mode in ("easy", "hard")} and len(covered) == 32
 
 
 @pytest.mark.parametrize("trace", RECORDED["traces"], ids=lambda trace: f"{trace['game']}-{trace['mode']}")
@@ -64,11 +65,22 @@ def test_seed_orders_the_levels_within_their_range():
     assert set(levels + other) <= set(range(100, 110))
 
 
-@pytest.mark.parametrize(("game", "mode"), [(game, mode) for game, modes in PROCGEN_MODES.items() for mode in modes])
-def test_every_listed_mode_plays(game, mode):
-    envs = make(env_id=game, distribution_mode=mode, num_envs=1)
-    envs.reset()
-    assert envs.step(np.array([1]))[0].std() > 0
+@pytest.mark.parametrize(
+    ("mode", "games"),
+    [
+        ("extreme", "chaser dodgeball leaper starpilot"),
+        ("memory", "caveflyer dodgeball heist jumper maze miner"),
+        ("exploration", "caveflyer climber coinrun heist jumper leaper maze ninja"),
+    ],
+)
+def test_a_mode_plays_in_the_games_that_have_it_and_is_an_error_in_the_others(mode, games):
+    for game in games.split():
+        envs = make(env_id=game, distribution_mode=mode, num_envs=1)
+        envs.reset()
+        assert envs.step(np.array([1]))[0].std() > 0
+    for game in set(PROCGEN_GAMES) - set(games.split()):
+        with pytest.raises(UsageError, match="it has easy, hard"):
+            make(env_id=game, distribution_mode=mode)
 
 
 def test_the_last_32_bit_level_plays():

@@ -92,7 +92,7 @@ def test_the_card_of_a_script_edited_under_its_own_name_plays_that_script(hub):
 
 
 def test_a_503_from_xet_is_retried(hub):
-    run, hub.xet_failures = train("ppo", save_model=True), 1
+    run, hub.xet_failures = train("ppo", save_model=True, eval_episodes=1), 1
     xet = {"HF_HUB_DISABLE_XET": "0", "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms", "HF_XET_TELEMETRY_ENABLED": "0"}
     assert "trying again" in python("-m", "cleanrl_utils.huggingface", run, **xet)
     model, (files,) = (run / "ppo_procgen.cleanrl_model").read_bytes(), hub.repos.values()
@@ -118,10 +118,10 @@ def test_different_names_get_different_repositories():
 
 @pytest.mark.parametrize(
     ("token", "entity", "cause"),
-    [("", "", "needs a Hub token"), ("hf_old", "", "not accept"), (TOKEN, "other", "tester, lab")],
+    [("", "", "needs a Hub token"), ("hf_old", "", "hf auth login"), (TOKEN, "other", "tester, lab")],
 )
 def test_credentials_are_checked_before_training(hub, token, entity, cause):
-    output = python(*words("ppo", upload_model=True, hf_entity=entity), code=2, HF_TOKEN=token)
+    output = python(*words("ppo_gym", upload_model=True, hf_entity=entity), code=2, HF_TOKEN=token)
     assert cause in output and len(output.splitlines()) <= 2 and not Path("runs").exists() and not hub.repos
 
 
@@ -176,25 +176,25 @@ def test_atari_training_video_has_a_colour_frame_a_step():
 def test_recording_streams_to_disk_and_never_overwrites():
     frame = np.zeros((400, 100, 3), np.uint8)
     for name in ("episode-0.mp4", "episode-0-2.mp4"):
-        recorder = video.Recorder(Path("clips"))
+        recorder = video.Recorder("clips")
         recorder.add(frame)
         tracemalloc.start()
         for i in range(60):
             recorder.add(frame + i)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        recorder.close()
-        assert peak < 5 * frame.nbytes and Path("clips", name).exists()
+        recorder.end_episode()
+        assert peak < 5 * frame.nbytes and Path("videos/clips", name).exists()
     assert [n for n in range(3001) if video.is_recorded(n)] == [n**3 for n in range(11)] + [2000, 3000]
 
 
 def test_a_dead_encoder_does_not_end_training(capsys):
-    recorder, frame = video.Recorder(Path("clips")), np.zeros((210, 160, 3), np.uint8)
+    recorder, frame = video.Recorder("clips"), np.zeros((210, 160, 3), np.uint8)
     recorder.add(frame)
     for child in psutil.Process().children():
         if "ffmpeg" in child.name():
             child.send_signal(signal.SIGKILL)
     while recorder.recording:
         recorder.add(frame)
-    recorder.close()
-    assert "recording stopped" in capsys.readouterr().err and not list(Path("clips").glob("*.mp4"))
+    recorder.end_episode()
+    assert "recording stopped" in capsys.readouterr().out and not list(Path("videos").rglob("*.mp4"))

@@ -39,7 +39,7 @@ def test_a1_an_upload_is_private_lists_its_files_and_holds_no_path_or_host(hub, 
         for secret in (HOST, "private folder", str(tmp_path.parent), tmp_path.name):
             assert secret not in name and secret.encode() not in content, (name, secret)
 
-    assert flags_in(hub, repo)["env_kwargs"] == "<withheld>" and "a key: --load-model, --env-kwargs" in said
+    assert flags_in(hub, repo)["env_kwargs"] == "<withheld>" and "a key: --env-kwargs, --load-model" in said
     play = ["-m", "cleanrl_utils.enjoy", "--hf-repository", repo, "--env-id", flags["env_id"], "--json", "played"]
     assert "without its --env-kwargs" in python(*play, code=2)
     python(*play, "--env-kwargs", flags["env_kwargs"])

@@ -1,22 +1,19 @@
 """What the figures show, and published results beside the user's."""
 
+import itertools
 import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
-from studies import drawn, legend, lines, table, write_run
+from studies import drawn, legend, lines, notes, table, write_run
 
 from cleanrl_utils import scores
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.report import _baselines, _drawing, _runs, _sections, figures, study
+from cleanrl_utils.report import baselines, tables
 
 pytestmark = pytest.mark.quick
 DOPAMINE = dict(env_id="ALE/Pong-v5", episodic_life=False, fire_reset=False, noop_max=0, total_timesteps=10**7)
-
-
-def matched():
-    return _baselines.match(study.load([Path("runs")])[0])
 
 
 def test_held_out_curves_tags_and_unfinished_runs(monkeypatch):
@@ -30,11 +27,10 @@ def test_held_out_curves_tags_and_unfinished_runs(monkeypatch):
     (write_run("3", episodes=[(0, 1000), (400, 1000)], seed=3, **flags) / "summary.json").unlink()
 
     sheets = drawn(monkeypatch, "--unfinished", "--metric", "my/tag")
-    training, held_out, unfinished = lines(sheets["curves_by_step"])
+    training, unfinished, held_out = lines(sheets["curves_by_step"])
     assert training[-1] == [987.5, 10] and held_out == [[500, 6.5], [1000, 8]] and unfinished[-1] == [395, 1000]
     assert legend(sheets["curves_by_step"]) == [
         "ppo_procgen",
-        "Training levels",
         "Held-out levels, in evaluation",
         "Unfinished run",
     ]
@@ -53,7 +49,7 @@ def test_a_study_with_no_finished_run_is_drawn_and_an_earlier_report_goes(monkey
         Path("reports", name).touch()
     with pytest.raises(UsageError, match=r"tables.tex is not a report's"):
         drawn(monkeypatch)
-    Path("reports/tables.tex").write_text(_sections.PREAMBLE)
+    Path("reports/tables.tex").write_text(tables.PREAMBLE)
     (write_run("no episodes", seed=2, env_id="maze") / "summary.json").unlink()
     Path("runs/no episodes/episodes.csv").write_text("")
     assert list(drawn(monkeypatch, "--unfinished")) == ["curves_by_step", "curves_by_time"]
@@ -62,28 +58,41 @@ def test_a_study_with_no_finished_run_is_drawn_and_an_earlier_report_goes(monkey
 
 
 def test_long_names_fit_a_column(monkeypatch):
-    names = [f"_{number} " + "a long name " * number + "W" * 5 * number for number in range(12)]
-    rows = [{"experiment": name, "aggregate": "IQM", "value": 1, "low": 0, "high": 2} for name in names]
-    sheets = []
-    monkeypatch.setattr(_drawing, "save", lambda sheet, path: (sheet.draw_without_rendering(), sheets.append(sheet)))
-    figures.aggregates(rows, names, Path("x"), width=3.25)
-    (sheet,) = sheets
-    box, axes = sheet.legends[0].get_window_extent(), sheet.axes[0].get_window_extent()
-    assert box.x0 >= 0 and box.x1 <= 3.25 * sheet.dpi and axes.y1 < box.y0 and axes.height > 1.5 * sheet.dpi
-    assert ["".join(text.partition(":")[2].split()) for text in legend(sheet)] == ["".join(n.split()) for n in names]
+    names = [f"_{number} " + "a long name " * number + "x" * 5 * number for number in range(8)]
+    for number, name in enumerate(names):
+        write_run(str(number), exp_name=name)
+    sheets = drawn(monkeypatch, "--width", "3.25")
+    curves, aggregates = sheets["curves_by_step"], sheets["aggregates"]
+    curves.draw_without_rendering(), aggregates.draw_without_rendering()
+    box, axes = curves.legends[0].get_window_extent(), curves.axes[0].get_window_extent()
+    assert box.x0 >= 0 and box.x1 <= 3.25 * curves.dpi and axes.y1 < box.y0 and axes.height > 1.5 * curves.dpi
+    assert ["".join(text.split()) for text in legend(curves)] == ["".join(name.split()) for name in names]
+    boxes = [label.get_window_extent() for label in aggregates.axes[0].get_yticklabels()]
+    assert all(upper.y0 > lower.y1 and lower.x0 >= 0 for upper, lower in itertools.pairwise(boxes))
 
 
-def test_a_curve_never_changes_its_seeds():
-    curve = _runs.over_seeds(np.arange(3), np.array([[np.nan, 1, 2], [0, 3, 6], [np.nan] * 3]))
-    assert (curve.x.tolist(), curve.y.tolist(), np.array(curve.band).tolist()) == ([1, 2], [2, 4], [[1, 2], [3, 6]])
+def test_a_curve_never_changes_its_seeds(monkeypatch):
+    for seed, points in enumerate(({1: 1, 2: 2}, {0: 0, 2: 6, 3: 9}, {})):
+        write_run(str(seed), seed=seed, events=[(step, {"t": value}) for step, value in points.items()])
+    drawn(monkeypatch, "--metric", "t")
+    found = [[float(row[name]) for name in ("step", "value", "low", "high")] for row in table("metric_t.csv")]
+    assert found == [[1, 2, 1, 3], [2, 4, 2, 6]] and notes()[0].startswith("Not drawn")
+
+
+@pytest.mark.parametrize("band", ["range", "interval"])
+def test_a_dense_tag_has_at_most_100_points_and_curves_that_never_meet_have_none(band, monkeypatch):
+    for seed in (1, 2):
+        write_run(str(seed), seed=seed, events=[(seed, {"u": 1}), *((s, {"t": s}) for s in range(900 + 50 * seed))])
+    assert "metric_u" not in drawn(monkeypatch, "--metric", "t", "u", "--band", band)
+    steps, values = np.array([[row["step"], row["value"]] for row in table("metric_t.csv")], float).T
+    assert 90 < len(steps) <= 100 and values == pytest.approx(steps, abs=1)
 
 
 def test_openai_s_mean_normalised_scores():
     means = []
-    all_levels, few_levels, *_ = _baselines.sources()
-    for source, held_out in ((all_levels, False), (few_levels, False), (few_levels, True)):
-        final = {game: source.points(source.agents[0], game, held_out)[25_000_000] for game in scores.PROCGEN}
-        means.append(np.mean([scores.normalized(np.mean(runs), game) for game, runs in final.items()]))
+    for source in baselines.sources()[:2]:
+        for _, final in source.results.query("steps == 25_000_000").groupby("split", sort=False):
+            means.append(np.mean([scores.normalized(np.mean(row.returns), row.game) for row in final.itertuples()]))
     assert means == pytest.approx([0.642, 0.596, 0.354], abs=5e-4)
 
 
@@ -103,12 +112,22 @@ def test_published_results_stand_beside_scores_over_the_same_window(monkeypatch)
     assert [row["experiment"] for row in table("aggregates.csv")] == ["ppo_procgen"] * 3
 
 
-def test_dopamine_s_agents_match_its_protocol():
-    write_run("a", 1, "dqn", **DOPAMINE | {"env_id": "ALE/AirRaid-v5"})
-    write_run("b", 1, "dqn", **DOPAMINE | {"env_id": "ALE/Defender-v5"})
-    (match,), (problem,) = matched()
-    assert match.scores(False)["Dopamine DQN (published)"] == {"air_raid": [5472.7]} and len(match.scores(False)) == 5
-    assert "no figures for defender" in problem and match.normalized(match.source.agents[0], "Mean", False) is None
+def test_dopamine_s_agents_match_its_protocol(monkeypatch):
+    write_run("a", 1, "dqn", episodes=[(10**7, 1)], **DOPAMINE | {"env_id": "ALE/AirRaid-v5"})
+    write_run("b", 1, "dqn", episodes=[(10**7, 1)], **DOPAMINE | {"env_id": "ALE/Defender-v5"})
+    drawn(monkeypatch, "--baselines")
+    means = {(row["experiment"], row["game"]): float(row["mean"]) for row in table("baselines.csv")}
+    assert means["Dopamine DQN (published)", "air_raid"] == 5472.7 and len(means) == 6
+    assert "no figures for defender" in "".join(notes())
+    assert {row["experiment"] for row in table("normalized_curves.csv")} == {"dqn_atari"}
+
+
+def test_published_means_give_a_median_curve_and_no_iqm(monkeypatch):
+    write_run("a", episodes=[(10**7, 1)], algorithm="dqn", **DOPAMINE)
+    for aggregate, count in (("median", 6), ("iqm", 1)):
+        drawn(monkeypatch, "--baselines", "--aggregate", aggregate)
+        assert len({row["experiment"] for row in table("normalized_curves.csv")}) == count
+    assert "(n=1)" not in Path("reports/report.md").read_text().rpartition("| pong | 1.00 (n=1) |")[2]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +139,9 @@ def test_dopamine_s_agents_match_its_protocol():
         ("ppo", {"distribution_mode": "hard", "num_levels": 500}, "--distribution-mode easy --num-levels 200"),
     ],
 )
-def test_another_protocol_gets_no_baseline_but_the_flags_for_one(algorithm, flags, advice):
+def test_another_protocol_gets_no_baseline_but_the_flags_for_one(algorithm, flags, advice, monkeypatch):
     write_run("a", 1, algorithm, **{"total_timesteps": 10**7} | flags)
-    matches, (problem,) = matched()
-    assert not matches and shlex.split(problem.partition(" runs with ")[2].partition(";")[0]) == advice.split()
+    drawn(monkeypatch, "--baselines")
+    (problem,) = (note for note in notes() if note.startswith("No baseline"))
+    assert not Path("reports/baselines.csv").exists()
+    assert shlex.split(problem.partition(" runs with ")[2].partition(";")[0]) == advice.split()

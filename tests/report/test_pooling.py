@@ -5,22 +5,23 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import small_args
-from studies import drawn, table, write_run
+from helpers import train
+from studies import drawn, notes, table, write_run
 
 from cleanrl_utils import benchmark
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.report import _drawing, _runs, study
-from cleanrl_utils.report.__main__ import _parse
-from cleanrl_utils.storage import run_folder
+from cleanrl_utils.report import figures
 
 pytestmark = pytest.mark.quick
 
 
 def pools(*flags):
     """Each experiment's runs, and the report's remarks."""
-    experiments, problems = study._load(_parse(["runs", *flags]))
-    return {one.name: [str(run.path.relative_to("runs")) for run in one.runs] for one in experiments}, problems
+    drawn(pytest.MonkeyPatch(), *flags)
+    found = {}
+    for row in table("scores.csv"):
+        found.setdefault(row["experiment"].removeprefix("'"), []).append(row["run_dir"].removeprefix("runs/"))
+    return found, [note for note in notes() if not note.startswith("Not comparable")]
 
 
 def test_a_new_flag_at_its_default_is_the_same_experiment():
@@ -32,16 +33,16 @@ def test_a_new_flag_at_its_default_is_the_same_experiment():
 
 
 def test_a_run_records_its_script_s_defaults():
-    saved = run_folder._describe(small_args("ppo", gamma=0.5), "ppo", Path("x.py").absolute(), "cpu")
-    assert (saved["args"]["gamma"], saved["defaults"]["gamma"]) == (0.5, 0.999)
+    saved = json.loads((train("ppo_gym", gamma=0.5) / "config.json").read_text())
+    assert (saved["args"]["gamma"], saved["defaults"]["gamma"]) == (0.5, 0.99)
 
 
 def test_older_atari_runs_had_the_default_protocol():
     old = write_run("old", algorithm="dqn") / "config.json"
     config = json.loads(old.read_text())
-    config["args"] = {name: value for name, value in config["args"].items() if name not in _runs.PROTOCOL_FLAGS[1:]}
-    old.write_text(json.dumps(config))
     rules = dict(episodic_life=True, clip_rewards=True, fire_reset=True, noop_max=30, full_action_space=False)
+    config["args"] = {name: value for name, value in config["args"].items() if name not in rules}
+    old.write_text(json.dumps(config))
     write_run("recent", algorithm="dqn", seed=2, start_e=1.0, **rules)
     assert pools() == ({"dqn_atari": ["old", "recent"]}, [])
 
@@ -149,9 +150,9 @@ def test_experiments_are_named_by_label_or_folder_and_ordered():
     [
         (["--name", "c", "C"], "no experiment 'c'. There are:\n  a\n  b"),
         (["--name", ".", "C", "--name", "..", "D"], "no experiment '..'"),
-        (["--name", "a", "b"], "2 experiments would be called 'b'"),
+        (["--name", "a", "b"], "would be called 'b'"),
         (["--order", "c"], "--order: there is no experiment 'c'"),
-        (["--metric", "my/tags"], "did you mean my/tag?"),
+        (["--metric", "my/tags"], "no run of this report has logged 'my/tags'"),
         (["--width", "nan"], "in inches"),
     ],
 )
@@ -163,5 +164,28 @@ def test_a_bad_request_is_refused_before_anything_is_written(flags, cause, monke
 
 
 def test_experiments_are_told_apart():
-    styles = [_drawing.style_of(number) for number in range(100)]
+    styles = [figures.style(number) for number in range(100)]
     assert len({style["color"] for style in styles[:12]}) == 12 and len({tuple(s.values()) for s in styles}) == 100
+
+
+def test_tuned_values_are_shortened_and_stay_apart():
+    for number, rate in enumerate((0.000123456789, 0.000123456788, 0.5)):
+        write_run(str(number), exp_name="t", learning_rate=rate)
+    assert list(pools()[0]) == ["t learning_rate=0.000123457", "t learning_rate=0.000123457 #2", "t learning_rate=0.5"]
+
+
+def test_each_of_the_user_s_environments_may_have_its_own_budget():
+    write_run("a", 1, "ppo_gym"), write_run("b", 1, "ppo_gym", env_id="Acrobot-v1", total_timesteps=1001)
+    assert pools()[0] == {"ppo": ["b", "a"]}
+    write_run("c", 1, "ppo_gym", seed=2, total_timesteps=1001)
+    with pytest.raises(UsageError, match="different protocols: CartPole-v1 total_timesteps"):
+        pools()
+
+
+def test_an_unfinished_run_of_another_protocol_is_not_drawn(monkeypatch):
+    write_run("a")
+    for seed, flags in ((2, {"distribution_mode": "hard"}), (3, {"total_timesteps": 2000})):
+        (write_run(str(seed), episodes=[(500, seed)], seed=seed, **flags) / "summary.json").unlink()
+    drawn(monkeypatch, "--unfinished")
+    assert [row["value"] for row in table("curves_by_step.csv") if row["split"] == "unfinished"] == ["3.0"]
+    assert any(note.startswith("Not drawn: runs/2") for note in notes())

@@ -4,10 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from studies import table, write_run
+from studies import drawn, notes, table, write_run
 
 from cleanrl_utils.errors import UsageError
-from cleanrl_utils.report import figures, study
 from cleanrl_utils.report.__main__ import main as report
 from cleanrl_utils.scores import stats
 
@@ -53,12 +52,12 @@ def test_report_by_hand():
     assert r"coinrun & 7.50 $\pm$ 3.54 (n=2)" in latex
 
 
-@pytest.mark.parametrize("by_time", [False, True])
-def test_curves_are_binned_means(by_time):
+def test_curves_are_binned_means(monkeypatch):
     write_run("a", 4), write_run("b", 8, seed=2)
-    x, seeds = figures.curve(study.load([Path("runs")])[0][0].runs, by_time)
-    assert x[-1] == pytest.approx(9.875 if by_time else 987.5)
-    assert seeds[:, 0].tolist() == [0, 0] and seeds[:, -1].tolist() == [4, 8]
+    drawn(monkeypatch)
+    for name, x, end in (("curves_by_step.csv", "step", 987.5), ("curves_by_time.csv", "seconds", 9.875)):
+        first, *_, last = ([float(row[column]) for column in (x, "low", "high")] for row in table(name))
+        assert first[1:] == [0, 0] and last == pytest.approx([end, 4, 8])
 
 
 @pytest.mark.parametrize(
@@ -79,8 +78,8 @@ def test_different_protocols_are_not_pooled(algorithm, flags, cause):
     assert not Path("reports").exists()
 
 
-def test_repeated_and_damaged_runs_are_named():
+def test_repeated_and_damaged_runs_are_named(monkeypatch):
     write_run("a", 1), write_run("b", 2), write_run("c", 3, seed=2)
     Path("runs/c/summary.json").write_text("{")
-    experiments, problems = study.load([Path("runs")])
-    assert len(experiments[0].runs) == 1 and [line.split(":")[0] for line in problems] == ["Unreadable", "Left out"]
+    drawn(monkeypatch)
+    assert len(table("scores.csv")) == 1 and [line.split(":")[0] for line in notes()] == ["Unreadable", "Left out"]

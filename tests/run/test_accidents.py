@@ -44,7 +44,7 @@ def toy_games(monkeypatch):
 
 
 def launch(output, **flags):
-    command = [sys.executable, *words("ppo", run_dir="run", **flags)]
+    command = [sys.executable, *words("ppo_gym", run_dir="run", **flags)]
     process = subprocess.Popen(
         command, env=environment(), stdin=subprocess.DEVNULL, stdout=output, stderr=output, preexec_fn=heed_signals
     )
@@ -76,7 +76,7 @@ def test_a_stop_that_also_ends_the_reader_has_its_own_exit_code(connect, number)
         (lambda: [os.remove(f"run/{name}") for name in ("summary.json", "checkpoint/state.pt")], "state.pt is missing"),
         (lambda: Path("run/summary.json").write_text(""), "summary.json"),
         (lambda: os.remove("run/episodes.csv"), "episodes.csv is missing"),
-        (lambda: Path("run/episodes.csv").write_text("global_step,length,wall_time\n"), "no column return"),
+        (lambda: Path("run/episodes.csv").write_text("global_step,length,wall_time\n"), "one column return"),
     ],
 )
 def test_a_missing_or_damaged_file_is_named_and_nothing_changes(damage, cause):
@@ -193,10 +193,10 @@ USERS_NAMES = ["notes.txt", "replay.mp4", "events.out.tfevents.1.bak", "checkpoi
 @pytest.mark.parametrize("seed", range(12))
 def test_no_sequence_of_actions_makes_a_run_destroy_work(seed, monkeypatch):
     rng, run, total, name = random.Random(seed), Path("run"), 64, "a"
-    script, precious, logged = edited("ppo"), set(), []
+    script, precious, logged = edited("ppo_gym"), set(), []
 
     def start(how):
-        script.make_envs, before = cue_games("ppo"), contents(run)
+        script.make_envs, before = cue_games("ppo_gym"), contents(run)
         try:
             with monkeypatch.context() as patch, contextlib.suppress(Stopped, ZeroDivisionError):
                 if how == "stop":
@@ -227,7 +227,7 @@ def test_no_sequence_of_actions_makes_a_run_destroy_work(seed, monkeypatch):
             logged = [] if path.name == "episodes.csv" else logged
             path.unlink()
         elif action == "edit":
-            script = edited("ppo", ("def main() -> None:", f"TURN = {turn}\n..."))
+            script = edited("ppo_gym", ("def main() -> None:", f"TURN = {turn}\n..."))
         else:
             total = max(32, total + {"extend": 64, "shorten": -32}.get(action, 0))
             name = rng.choice("abc") if action == "rename" else name

@@ -11,7 +11,7 @@ from helpers import EVERY_SCRIPT, SCRIPTS, cue_games, same, state, summary, trai
 
 from benchmarks import pretend_gpu
 from cleanrl_utils import cli, enjoy
-from cleanrl_utils.enjoy import _inspector
+from cleanrl_utils.enjoy import inspector
 from cleanrl_utils.envs import atari
 from cleanrl_utils.errors import UsageError
 
@@ -140,7 +140,7 @@ def test_an_optional_tuple_takes_several_values(words, widths):
 
 def test_a_script_says_what_to_show_of_actions_and_atoms(monkeypatch):
     shown = []
-    monkeypatch.setattr(_inspector.Slide, "draw", lambda _, moment, *rest: shown.append(moment) or moment.screen)
+    monkeypatch.setattr(inspector, "draw", lambda moment, *titles: shown.append(moment) or moment.screen)
     edits = [("self.expected(self.logits(obs))", "self.logits(obs)")]
     edits += [("        q_values = q_network(obs)\n", "        q_values = q_network.expected(q_network(obs))\n")]
     edits += [("explore(q_network, obs).argmax(1)", "q_network.expected(explore(q_network, obs)).argmax(1)")]
@@ -148,4 +148,4 @@ def test_a_script_says_what_to_show_of_actions_and_atoms(monkeypatch):
     edited("rainbow", *edits).run(total_timesteps=2, max_episode_frames=70, noisy=False, eval_epsilon=0)
     enjoy.enjoy(enjoy.Args(run_dir="run", inspect=True, eval_episodes=1, cuda=False))
     assert len(shown) == 8 and all(moment.numbers.shape == (4,) for moment in shown)
-    assert [moment.numbers.argmax() for moment in shown] == [moment.chosen for moment in shown]
+    assert [moment.numbers.argmax() for moment in shown] == [moment.action for moment in shown]

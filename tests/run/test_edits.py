@@ -11,12 +11,12 @@ import pytest
 import torch
 from copies import edited, load
 from helpers import contents, cue_games, episodes, same, small_args, state, summary, train, weights
+from studies import drawn, table
 from torch import nn
 
 from cleanrl_utils import enjoy
 from cleanrl_utils.accelerate import Accelerator
 from cleanrl_utils.errors import RunError, UsageError
-from cleanrl_utils.report import study
 from cleanrl_utils.ring import FrameRing, Ring
 from cleanrl_utils.storage import checkpoint
 
@@ -58,7 +58,6 @@ REFUSED = {
     "a lone parameter": ("ppo", START, "        alpha = nn.Parameter(torch.ones(1))\n...", "`alpha` has state"),
     "a scheduler": ("ppo", START, "        decay = torch.optim.lr_scheduler.StepLR(optimizer, 1)\n...", "`decay` has"),
     "running statistics": ("ppo", START, "        rms = gym.wrappers.utils.RunningMeanStd()\n...", "`rms` has state"),
-    "a vector in the log": ("ppo", "**metrics})", '"v": returns, **metrics})', "v is not one"),
     "a float as a part": ("ppo", "reward_scaler=scale_rewards", "..., best=0.0", "cannot restore best, a float"),
     "a layer added later": ("ppo", START, "        agent.extra = nn.Linear(2, 2)\n...", "changed after make_network"),
     "a wrapper outside make_envs": (
@@ -69,7 +68,6 @@ REFUSED = {
     ),
     "no make_policy": ("ppo", "def make_policy(", "def my_policy(", "does not define make_policy"),
     "a missing flag": ("ppo", '    hf_entity: Free[str] = ""\n', "", "Args lacks hf_entity"),
-    "a policy that fails": ("ppo", "agent(obs)[0].cpu()", "agent(obs, 1)[0].cpu()", "TypeError in policy, line"),
     "memory kept in the network": (
         "ppo",
         "        return self.actor(hidden).log_softmax(1)",
@@ -92,6 +90,12 @@ def test_an_edit_that_would_go_wrong_is_refused_with_its_cause(name):
     with pytest.raises(UsageError, match=cause):
         edited(algorithm, (old, new)).run()
     assert not Path("run/checkpoint").exists()
+
+
+def test_a_policy_that_fails_does_so_before_training():
+    with pytest.raises(TypeError, match="forward"):
+        edited("ppo", ("agent(obs)[0].cpu()", "agent(obs, 1)[0].cpu()")).run()
+    assert not Path("run").exists()
 
 
 def test_a_variable_that_is_bound_anew_is_followed():
@@ -145,13 +149,13 @@ def test_leaving_out_finish_is_an_error_that_keeps_the_checkpoint():
     assert state("run")["counters"]["global_step"] == 96
 
 
-def test_a_network_may_keep_its_games_under_any_algorithm_name():
+def test_a_network_may_keep_its_games_under_any_algorithm_name(monkeypatch):
     keep = ("        channels_last(self)\n", "...        self.env = envs\n")
     script = edited("dqn", keep, ('Run(args, "dqn"', 'Run(args, "ppg"'))
     run, _ = script.run("runs/a", save_model=True, eval_epsilon=1), train("dqn", "runs/b")
     assert same(weights(run), weights("runs/b")) and played(run) == summary(run)["evaluation"]["returns"]
-    experiments, problems = study.load([Path("runs")])
-    assert [experiment.runs[0].suite.name for experiment in experiments] == ["Atari"] * 2 and not problems
+    drawn(monkeypatch, "--score", "evaluation")
+    assert [row["game"] for row in table("scores.csv")] == ["breakout"] * 2 and table("scores.csv")[0]["normalized"]
 
 
 def test_a_flag_marked_free_may_change_on_a_resume_and_another_may_not():

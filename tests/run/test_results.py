@@ -36,7 +36,7 @@ def test_a_diverged_agent_replaces_nothing(algorithm, harm, monkeypatch):
 
     def spoil(run):
         if run.count.global_step == 64:
-            for parameter in run._parts.network.parameters():
+            for parameter in run.parts.network.parameters():
                 parameter.data.fill_(harm)
         evaluate(run)
 
@@ -129,10 +129,8 @@ def test_a_loaded_agent_acts_as_enjoy_does_and_its_network_exports(algorithm):
     run = train(algorithm, total_timesteps=96, **flags)
     agent, by_enjoy = load_agent(run), []
     with pytest.MonkeyPatch.context() as patch:
-        step = enjoy.loop._Table.step
-        patch.setattr(
-            enjoy.loop._Table, "step", lambda table, actions: (by_enjoy.append(actions), step(table, actions))
-        )
+        act = enjoy.loop.act
+        patch.setattr(enjoy.loop, "act", lambda *inputs: by_enjoy.append(act(*inputs)) or by_enjoy[-1])
         length = enjoy.enjoy(enjoy.Args(run_dir="run", eval_episodes=1, cuda=False)).lengths[0]
     envs, ours = agent.make_envs(), []
     obs, _ = envs.reset()

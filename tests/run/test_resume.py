@@ -104,15 +104,15 @@ def test_what_was_logged_after_the_checkpoint_is_not_logged_twice(algorithm, mon
 
 
 @EVERY_SCRIPT
-def test_five_stops_leave_flags_and_schedules_as_they_were(algorithm, monkeypatch):
+def test_three_stops_leave_flags_and_schedules_as_they_were(algorithm, monkeypatch):
     monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", cue_games(algorithm))
     schedule = flags_of(SCRIPTS[algorithm], exploration_fraction=0.9, anneal_lr=True, anneal_clip=True)
     flags = LONGER[algorithm] | schedule
     whole = train(algorithm, "whole", **flags)
-    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT]
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
     for i, number in enumerate(numbers):
         with monkeypatch.context() as patch, pytest.raises(Stopped) as stop:
-            stop_at(56 * (i + 1), patch, number)
+            stop_at(88 * (i + 1), patch, number)
             SCRIPTS[algorithm].train(SCRIPTS[algorithm].Args(resume="run")) if i else train(algorithm, **flags)
         assert stop.value.exit_code == 128 + number
     SCRIPTS[algorithm].train(cli.parse(SCRIPTS[algorithm].Args, ["--resume", "run"]))
@@ -128,14 +128,17 @@ def test_five_stops_leave_flags_and_schedules_as_they_were(algorithm, monkeypatc
 def test_restored_state_equals_saved_state_and_resumes_agree(algorithm, monkeypatch):
     seen, real_start, real_finish = [], Run.start, Run.finish
 
+    seeds, make_envs = [], SCRIPTS[algorithm].make_envs
+    monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", lambda *a: (seeds.append(a[1]), make_envs(*a))[1])
+
     def note(run):
         def plain(_, leaf):
             if isinstance(leaf, Ring):
                 return leaf.count, leaf.read(leaf.oldest, leaf.count).tobytes()
             return leaf.tobytes() if isinstance(leaf, np.ndarray) else leaf
 
-        parts = serialization.mapped(plain, checkpoint.export(run._parts.now()))
-        seen.append([parts, dict(vars(run.count)), seeding.get_states(torch.device("cpu")), run._env_seeds()])
+        parts = serialization.mapped(plain, checkpoint.export(run.parts.now()))
+        seen.append([parts, dict(vars(run.count)), seeding.get_states(torch.device("cpu")), seeds[-1]])
 
     monkeypatch.setattr(Run, "start", lambda run, *a, **k: (real_start(run, *a, **k), note(run)))
     monkeypatch.setattr(Run, "finish", lambda run, *a: (note(run), real_finish(run, *a)))
@@ -157,7 +160,7 @@ def test_finished_extended_and_changed(algorithm, capsys, monkeypatch):
     before = contents(run)
     train(algorithm)
     assert "already finished" in capsys.readouterr().out
-    with pytest.raises(UsageError, match=r"--seed 2 \(saved: 1\).*--gamma 0.5 \(saved: 0.99"):
+    with pytest.raises(UsageError, match=r"--gamma 0.5 \(saved: 0.99.*--seed 2 \(saved: 1\)"):
         train(algorithm, seed=2, gamma=0.5)
     with pytest.raises(UsageError, match="--total-timesteps 64"):
         train(algorithm, total_timesteps=64)

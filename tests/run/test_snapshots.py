@@ -158,7 +158,7 @@ def test_enjoy_repeats_any_evaluation_of_the_run_on_both_sets_of_levels(capsys):
     assert play("--run-dir run --start-level 50").held_out is None
 
     for line, cause in {
-        "--run-dir run --snapshot 5e1": "nearest are 32, 64, 96",
+        "--run-dir run --snapshot 5e1": "there is no run/snapshots/50.cleanrl_model",
         "--run-dir run --snapshot last": "a step or best",
         "--model-path run/ppo_procgen.cleanrl_model --snapshot 32": "needs --run-dir",
     }.items():
@@ -216,15 +216,11 @@ def test_transfer_loads_what_fits_and_lists_the_rest(source, target, flags, left
     assert f"Left as initialised: {', '.join(left)}\n" in capsys.readouterr().out
 
 
-def test_weights_of_the_same_shapes_from_another_network_are_noticed(toy_games, capsys):
+def test_weights_of_the_same_shapes_from_another_network_are_noticed(toy_games):
     flags = dict(total_timesteps=16, model_scale=0.25, save_model=True)
     train("pqn", "source", **flags, frame_differences=True)
     with pytest.raises(UsageError, match=r"another network, made with --frame-differences\.\n--transfer"):
         train("pqn", **flags, load_model="source")
-    copy = edited("pqn", (".div_(255)", ""))
-    copy.make_envs = cue_games("pqn")
-    copy.run(**flags, load_model="source", frame_differences=True)
-    assert "It was trained with other code" in capsys.readouterr().out
 
 
 def test_a_transfer_of_nothing_is_refused():

@@ -44,21 +44,16 @@ def test_a_report_agrees_with_rliable(monkeypatch):
     assert_agrees(curve[0], (0, 0, 0), 0)
     assert_agrees(curve[-1], AGGREGATES["IQM"], 0.02)
     profile = [row for row in table("profiles.csv") if row["experiment"] == "x"]
-    assert_agrees(next(row for row in profile if float(row["threshold"]) > 0.25), PROFILE[0.25], 0.034)  # one run
-
-
-def test_profiles_agree_with_rliable():
-    values, band = stats._profile(X, np.array(list(PROFILE)))
-    for value, low, high, expected in zip(values, *band, PROFILE.values(), strict=True):
-        assert_agrees({"value": value, "low": low, "high": high}, expected, 0.034)
+    for threshold, expected in PROFILE.items():
+        row = next((row for row in profile if float(row["threshold"]) >= threshold), profile[-1])
+        assert_agrees(row, expected, 0.034)  # one run
 
 
 def test_uneven_seeds_leave_each_game_its_weight():
     rng = np.random.default_rng(0)
     for _ in range(20):
-        ours, theirs = ([rng.integers(4, size=rng.integers(1, 6)) for _ in range(3)] for _ in range(2))
-        chances = [np.mean([(a > b) + (a == b) / 2 for a in x for b in y]) for x, y in zip(ours, theirs, strict=True)]
-        value, interval = stats._improvement(ours, theirs)
-        assert value == pytest.approx(np.mean(chances))
-        assert (interval is None) == (min(map(len, ours + theirs)) == 1)
-        assert stats._profile(ours, np.array([1]))[0] == pytest.approx(np.mean([np.mean(x > 1) for x in ours]))
+        games = [rng.integers(4, size=rng.integers(1, 6)) for _ in range(6)]
+        pairs = zip(games[::2], games[1::2], strict=True)
+        chances = [np.mean([(a > b) + (a == b) / 2 for a in ours for b in theirs]) for ours, theirs in pairs]
+        assert stats.improvement(games) == pytest.approx(np.mean(chances))
+        assert (stats.interval(games, stats.improvement, 10) is None) == (min(map(len, games)) == 1)

@@ -7,14 +7,14 @@ from helpers import EVERY_SCRIPT, SCRIPTS, small_args
 
 from cleanrl_utils import config, contract
 from cleanrl_utils.evals import act, playing
-from cleanrl_utils.run import _audit
+from cleanrl_utils.run import start, trials
 
 pytestmark = [pytest.mark.quick, EVERY_SCRIPT]
 
 
 def test_it_has_the_names_and_marks_the_free_flags(algorithm):
     args = contract.checked_script(vars(SCRIPTS[algorithm])).Args()
-    _audit.require_fit_flags(args)
+    start.check_flags(args)
     assert set(config.free_flags(args)) == config.FREE_FLAGS & vars(args).keys()
 
 
@@ -23,7 +23,7 @@ def test_a_seed_fixes_a_game_and_its_play_whatever_is_beside_it(algorithm):
 
     def last_game(seeds):
         envs = script.make_envs(args, seeds)
-        _audit.require_fit_games(envs, len(seeds))
+        trials.check_envs(envs, len(seeds))
         torch.manual_seed(0)
         network, seen = script.make_network(args, envs), []
         policy, obs = script.make_policy(args, network, seeds), envs.reset(seed=seeds)[0]

@@ -300,7 +300,7 @@ def test_priorities_come_back_after_each_of_two_stops(toy_game, monkeypatch):
     seen, start, leave = [], Run.start, Run.__exit__
 
     def note(run):
-        replay = run._parts.now()["replay"]
+        replay = run.parts.now()["replay"]
         seen.append((replay.priorities.data.tolist(), replay.priorities.count, replay.max_priority))
 
     monkeypatch.setattr(Run, "start", lambda run, *a, **k: (start(run, *a, **k), note(run)))

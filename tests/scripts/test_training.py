@@ -29,8 +29,6 @@ from helpers import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cleanrl_utils.storage.run_folder import RunFolder
-
 BOTH = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 PPO_LOSSES = ["value_loss", "policy_loss", "entropy", "old_approx_kl", "approx_kl", "clipfrac", "explained_variance"]
 TAGS = {
@@ -107,11 +105,9 @@ def test_load_model_and_the_warning_for_a_run_that_never_learns(capsys):
 
 def test_runs_started_in_the_same_second_get_their_own_safe_folders(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 1000)
-    args = small_args("dqn", env_id="ALE/Pong-v5", exp_name="../a b")
-    folders = [RunFolder(args, "dqn", Path("script.py")) for _ in range(2)]
-    for folder in folders:
-        folder.claim()
-    assert [str(folder.path) for folder in folders] == [
+    for _ in range(2):
+        SCRIPTS["dqn"].train(small_args("dqn", env_id="ALE/Pong-v5", exp_name="../a b", total_timesteps=2))
+    assert sorted(map(str, Path("runs").iterdir())) == [
         f"runs/ALE-Pong-v5__a-b__1__{second}" for second in (1000, 1001)
     ]
 
@@ -119,10 +115,10 @@ def test_runs_started_in_the_same_second_get_their_own_safe_folders(monkeypatch)
 def test_a_terminal_gets_a_progress_bar():
     screen, terminal = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "24"], stdin=terminal, check=True)
-    command = [sys.executable, *words("dqn", **WITH_EPISODES["dqn"])]
+    command = [sys.executable, *words("ppo_gym", total_timesteps=640)]
     subprocess.run(command, stdout=terminal, stderr=terminal, env=environment(), check=True)
     assert re.search(
-        r"100%\|.*\| step 600/600, [\d,]+ steps/s, 0:00:00 left, return \d", os.read(screen, 99_999).decode()
+        r"100%\|.*\| step 640/640,  *[\d.]+ steps/s, 00:00 left, return \d", os.read(screen, 99_999).decode()
     )
 
 

@@ -63,6 +63,6 @@ def test_flags_of_one_name_agree():
         *("learning_rate", "target_network_frequency", "double_q", "n_step"),
         *("eval_epsilon", "start_e", "end_e", "exploration_fraction"),
     }
-    common = set(itertools.takewhile(lambda name: name != "log_every", flags("dqn")))
+    common = set(itertools.dropwhile(lambda name: name != "seed", flags("dqn"))) - {"log_every", "eval_epsilon"}
     assert all(common <= flags(algorithm).keys() for algorithm in SCRIPTS)
-    assert differing("dqn", "ppo") & common == {"seed", "capture_video"}
+    assert differing("dqn", "ppo") & common == {"seed", "eval_every", "eval_episodes"}

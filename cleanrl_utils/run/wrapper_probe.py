@@ -13,28 +13,12 @@ import numpy as np
 from cleanrl_utils import seeding
 from cleanrl_utils.envs import unwrap
 from cleanrl_utils.errors import UsageError
+from cleanrl_utils.run.trials import may_keep_statistics
 from cleanrl_utils.storage import serialization
 from cleanrl_utils.system import signals
 
 _STEPS, _PASSES = 64, 7
 _SHORT_MEMORY = 8  # steps after a reset that may still show the episode before, as with a delay
-_LIBRARIES = ("gymnasium.", "stable_baselines3.", "cleanrl_utils.")
-_INHERITED = {*vars(gym.Wrapper(gym.Env())), *vars(gym.vector.VectorWrapper(gym.vector.VectorEnv()))}
-
-
-def may_learn(envs: Any) -> bool:
-    return isinstance(envs.unwrapped, gym.vector.AsyncVectorEnv) or any(map(_is_suspect, unwrap(envs)))
-
-
-def _is_suspect(layer: Any) -> bool:
-    """It has a `RunningMeanStd`, or is a wrapper with code of the user's and a place to keep a number."""
-    own = [value for name, value in vars(layer).items() if name not in _INHERITED]
-    if any(map(serialization.is_statistics, own)) or type(layer) is gym.wrappers.TransformObservation:
-        return True
-    is_user_s = not type(layer).__module__.startswith(_LIBRARIES) and layer is not layer.unwrapped
-    return is_user_s and (
-        isinstance(layer, gym.ObservationWrapper) or not all(isinstance(value, list) for value in own)
-    )
 
 
 def require_fixed_observations(make: Callable[[], Any]) -> None:
@@ -47,7 +31,7 @@ def require_fixed_observations(make: Callable[[], Any]) -> None:
 
 
 def _try_layers(envs: Any) -> None:
-    for layer in filter(_is_suspect, reversed(unwrap(envs))):
+    for layer in filter(may_keep_statistics, reversed(unwrap(envs))):
         is_learning = _has_vector_statistics(layer) and layer is layer.unwrapped
         with suppress(Exception):  # a wrapper that cannot work on a recording is left to the real run
             is_learning = is_learning or (layer is not layer.unwrapped and _learns(layer))

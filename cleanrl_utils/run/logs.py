@@ -1,8 +1,7 @@
-"""A run's logs: TensorBoard's and `episodes.csv`. They are written in bulk, and training outlives them."""
+"""A run's logs: TensorBoard's and `episodes.csv`. They are written in bulk, and a failure does not stop training."""
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,25 +20,19 @@ _MOST_WAITING = 64 << 20  # bytes
 
 
 class Logs:
-    """Those in `sizes` are cut back to their lengths at the checkpoint, so no step is logged twice.
+    """What is logged waits in memory until `flush`.
 
-    What is logged waits in memory until `flush`. `mirror` is None, or wandb's.
+    `folder()` says where to write now. The last of `event_files` is this start's. `mirror` is None, or wandb's.
     """
 
-    def __init__(self, folder: Path, sizes: dict[str, int], step: int, mirror: Any, events: str | None = None) -> None:
-        self.folder, self.mirror = folder, mirror
-        self._before_writing: Callable[[], None] = lambda: None
-        events = events or f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}.{step}"
-        self._names = [*sizes, events, layout.EPISODES]
-        for name, size in self._sizes().items():
-            os.truncate(folder / name, min(sizes.get(name, size), size))
-        self._events, self._episodes = _Appender(self, events), _Appender(self, layout.EPISODES)
+    def __init__(self, folder: Callable[[], Path], event_files: list[str], step: int, mirror: Any = None) -> None:
+        self._folder, self._names, self.mirror = folder, [*event_files, layout.EPISODES], mirror
+        self._events, self._episodes = _Appender(folder, event_files[-1]), _Appender(folder, layout.EPISODES)
         self.writer = _EventWriter(self._events, step + 1 if step else 0)
-        if not self._episodes.path.stat().st_size:
-            self._episodes.write(csv_logs.HEADER.encode())
 
     def hyperparameters(self, flags: dict[str, Any], step: int) -> None:
         self.writer.add_text("hyperparameters", markdown.table(["param", "value"], flags.items()), step)
+        self.flush()
 
     def scalars(self, scalars: dict[str, float], step: int, at: float | None = None) -> None:
         """As the writer's `add_scalar` for each, in one event."""
@@ -50,71 +43,64 @@ class Logs:
         if self.mirror:
             self.mirror.log(scalars, step)
 
-    def episode(self, step: int, score: float, length: int, wall_time: float, at: float | None = None) -> None:
+    def episode(self, step: int, score: float, length: int, wall_time: float, at: float) -> None:
         self._episodes.write(csv_logs.line((step, score, length, wall_time)).encode())
         self.scalars({"charts/episodic_return": score, "charts/episodic_length": length}, step, at)
 
     def flush(self) -> None:
-        self._before_writing()
         self._events.flush()
         self._episodes.flush()
 
     def sizes(self) -> dict[str, int]:
-        """Flush, and give the length of each file."""
+        """Flush, and give the length of each file. A resume cuts them back to it."""
         self.flush()
-        return self._sizes()
+        paths = [self._events.folder / name for name in self._names]
+        return {path.name: path.stat().st_size for path in paths if path.exists()}
 
-    def _sizes(self) -> dict[str, int]:
-        return {name: (self.folder / name).stat().st_size for name in self._names if (self.folder / name).exists()}
-
-    def _secure(self) -> None:
-        """Episodes are results, so a checkpoint must not get ahead of them."""
+    def sync(self) -> None:
+        """Make the episodes survive a power cut, or raise."""
         self.flush()
         self._episodes.append(durably=True)
 
     def close(self) -> None:
         with contextlib.suppress(RunError):  # the folder is no longer the run's
             self.flush()
-        self._before_writing = lambda: None
 
 
 class _Appender:
-    """What cannot be written now waits for the next try.
+    """A file that is added to. What cannot be written now waits for the next try.
 
-    The file is opened each time, so that one which was replaced in the meantime, as by a spreadsheet, is followed.
+    It is opened each time, so that a file which was replaced in the meantime, as by a spreadsheet, is followed.
     """
 
-    def __init__(self, logs: Logs, name: str) -> None:
-        self._logs, self._name = logs, name
+    def __init__(self, find_folder: Callable[[], Path], name: str) -> None:
+        self._find_folder, self._name, self.folder = find_folder, name, find_folder()
         self._waiting = bytearray()
         self._has_failed = False
-        self.path.touch()
-
-    @property
-    def path(self) -> Path:
-        return self._logs.folder / self._name
 
     def write(self, content: bytes) -> None:
         if not self._has_failed or len(self._waiting) < _MOST_WAITING:
             self._waiting += content
 
     def append(self, durably: bool) -> None:
-        with self.path.open("ab", buffering=0) as file:
+        with (self.folder / self._name).open("ab", buffering=0) as file:
             while self._waiting:
                 del self._waiting[: file.write(self._waiting)]
             if durably:
                 os.fsync(file.fileno())
 
     def flush(self) -> None:
+        self.folder = self._find_folder()
         try:
             if self._waiting:
                 self.append(durably=False)
         except OSError as error:
             if not self._has_failed:
-                say(f"warning: cannot write to {self.path} ({error.strerror}); training goes on, and will try again.")
+                path = self.folder / self._name
+                say(f"warning: cannot write to {path} ({error.strerror}); training goes on, and will try again.")
             self._has_failed = True
 
-    # With these it stands in for TensorBoard's writer, whose thread slows the loop down and dies of a write error.
+    # With these it replaces TensorBoard's file writer, whose thread slows the loop down and dies of a write error.
 
     close = flush
 
@@ -122,7 +108,7 @@ class _Appender:
         RecordWriter(self).write(event.SerializeToString())
 
     def get_logdir(self) -> str:
-        return str(self._logs.folder)
+        return str(self.folder)
 
 
 class _EventWriter(SummaryWriter):

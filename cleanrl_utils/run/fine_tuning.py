@@ -4,43 +4,30 @@ import contextlib
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 from torch import nn
 
 from cleanrl_utils import config, distributed, seeding
-from cleanrl_utils.envs import atari, suites
+from cleanrl_utils.envs import atari, ids
 from cleanrl_utils.errors import UsageError, require
-from cleanrl_utils.run._audit import Trial, shapes_of
-from cleanrl_utils.storage import checkpoint, layout, models, plain_state, script_code, serialization
-from cleanrl_utils.storage.run_folder import RunFolder
+from cleanrl_utils.run.parts import shapes_of
+from cleanrl_utils.run.trials import Trial
+from cleanrl_utils.storage import checkpoint, layout, models, plain_state, serialization
 
 
-class FirstModel:
-    def __init__(self, folder: RunFolder, script: Any) -> None:
-        """Rank 0 reads for all, since a run folder may still be training."""
-        self._folder, self._script, self._args = folder, script, folder.args
-        self._is_transfer = getattr(self._args, "transfer", False)
-        self._model = model = distributed.on_main(lambda: models.read(self._args.load_model))
-        trained_on = str(model.flags.get("env_id", "" if self._is_transfer else self._args.env_id))
-        self._is_same_env = suites.identify(trained_on) == suites.identify(self._args.env_id)
-        if not self._is_transfer:
-            with self._suggesting_transfer():
-                models.require_made_for(model, folder.algorithm, self._args.env_id)
-
-    @contextlib.contextmanager
-    def _suggesting_transfer(self) -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            if hasattr(self._args, "transfer") and "not finite" not in str(error):
-                raise UsageError(f"{error}.\n--transfer loads the tensors that fit.") from None
-            raise
+class FineTuning:
+    def __init__(self, script: Any, args: Any, algorithm: str) -> None:
+        """Rank 0 reads the model for all, since a run folder may still be training."""
+        self._script, self._args, self._algorithm = script, args, algorithm
+        self._is_transfer = getattr(args, "transfer", False)
+        self._model = distributed.on_main(lambda: models.read(args.load_model))
+        trained_on = str(self._model.flags.get("env_id", "" if self._is_transfer else args.env_id))
+        self._is_same_env = ids.identify(trained_on) == ids.identify(args.env_id)
 
     def origin(self) -> str:
-        """How it was trained, apart from its seed. A report pools only runs that began alike."""
+        """A hash of how the model was trained, apart from its seed. A report pools only runs that began alike."""
         flags, label = config.learning_flags(self._model.flags, ["seed"]), self._model.label
         flags["load_model"] = bool(flags.get("load_model"))
         if self._is_same_env:
@@ -57,15 +44,15 @@ class FirstModel:
             notes.append(models.transfer_into(network, model, set() if has_same_actions else self._head(network, envs)))
             if others := self._flags_that_matter(model._replace(weights=network.state_dict()), envs):
                 notes.append(f"Its weights were trained with {others}.")
-        else:
-            with self._suggesting_transfer():
-                models.load_into(network, model)
-                plain_state.restore({"network": network}, model.label.get("attributes", {}))
-                others = self._flags_that_matter(model, envs)
-                require(not others, f"{model.path} is from another network, made with {others}")
-            players = {model.label.get("player"), script_code.player(self._folder._sources[self._folder.script.name])}
-            if len(players - {None}) > 1 and not all(map(models.is_stock, players)):
-                notes.append("It was trained with other code for its network, policy or games than this script's.")
+            return notes
+        try:
+            models.require_made_for(model, self._algorithm, self._args.env_id)
+            models.load_into(network, model)
+            others = self._flags_that_matter(model, envs)
+            require(not others, f"{model.path} is from another network, made with {others}")
+        except UsageError as error:
+            raise UsageError(f"{error}.\n--transfer loads the tensors that fit.") from None
+        plain_state.restore({"network": network}, model.label.get("attributes", {}))
         return notes
 
     def load_reward_statistics(self, parts: dict[str, Any]) -> None:
@@ -103,7 +90,7 @@ class FirstModel:
             with seeding.seeded(0), contextlib.suppress(UsageError):
                 network = script.make_network(dataclasses.replace(args, **config.typed_flags(type(args), flags)), envs)
                 models.load_into(network, model)
-                return Trial(script, args, network, envs).outputs(2)
+                return Trial(script, args, envs).outputs(network, [2])
 
         ours, own_outputs = config.learning_flags_of(args), outputs()
         differing = {
@@ -127,10 +114,10 @@ class _WithOneMoreAction:
 def _actions_of(flags: dict[str, Any], algorithm: str | None = None) -> object:
     """Equal for two sets of flags under which the actions are known to mean the same."""
     if "env_id" not in flags:  # a model of CleanRL's
-        return suites.PROCGEN if algorithm == "ppo" else None
-    suite, game = suites.identify(flags["env_id"])
-    if suite is suites.ATARI:
+        return ids.PROCGEN if algorithm == "ppo" else None
+    suite, game = ids.identify(flags["env_id"])
+    if suite is ids.ATARI:
         with atari.make_game(game, flags.get("full_action_space", False)) as env:
             meanings = env.get_wrapper_attr("get_action_meanings")()
         return meanings
-    return suite if suite is suites.PROCGEN else re.sub(r"-v\d+$", "", game)
+    return suite if suite is ids.PROCGEN else re.sub(r"-v\d+$", "", game)
