@@ -1,4 +1,4 @@
-"""Ring buffers, which keep the newest items. A checkpoint writes only the items that are new since the last one."""
+"""Ring buffers, which keep the newest items. A checkpoint writes only the items that are new or changed."""
 
 import weakref
 from typing import Any
@@ -91,8 +91,10 @@ class FrameRing(Ring):
 
     @property
     def history(self) -> object:
-        """Tells a checkpoint that no stored frame was changed in place. Torch counts such changes."""
-        return weakref.ref(self), self.data._version, self.count - self._appended  # noqa: SLF001
+        """It stays equal while frames are only appended, so a checkpoint can keep its chunks without reading them."""
+        edits_in_place = self.data._version  # noqa: SLF001 (torch's count, which has no public name)
+        jumps_of_count = self.count - self._appended
+        return weakref.ref(self), edits_in_place, jumps_of_count
 
     def upload(self, images: np.ndarray) -> torch.Tensor:
         """`images` as a tensor on the device that holds the frames."""

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,10 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB
 import psutil
 import pytest
 from hub_server import TOKEN, Hub
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks through torch and the other libraries again
 
 
 @pytest.fixture(scope="session", autouse=True)

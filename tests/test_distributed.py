@@ -121,7 +121,7 @@ def test_two_ranks_make_the_recurrent_updates_of_one():
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_resume():
-    command = words("ppo", total_timesteps=480, run_dir="run", checkpoint_minutes=1e-9)
+    command = words("ppo", total_timesteps=480, network="cnn_small", run_dir="run", checkpoint_minutes=1e-9)
     process = torchrun(*command)
     wait_until(lambda: Path("run/checkpoint/state.pt").exists() and state("run")["counters"]["global_step"], process)
     workers = psutil.Process(process.pid).children()

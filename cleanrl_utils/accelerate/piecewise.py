@@ -246,13 +246,14 @@ def _check(function: Loss, args: Any, length: int, half: int, is_bf16: bool) -> 
         batch = _rows(args, start, 2 * half)
         with state.trial() as before:
             generator = torch.get_rng_state()
-            whole = _Means().of(function, batch, 2 * half)
+            first = _Means(function, _rows(batch, 0, half))
             if not torch.equal(torch.get_rng_state(), generator):
                 raise Unfit("draws random numbers")
             if not all(x.allclose(y, 0, 0, equal_nan=True) for x, y in zip(state.tensors, before, strict=True)):
                 raise Unfit("changes a tensor in place")
             state.require_unchanged()
-            halves = np.mean([_Means().of(function, _rows(batch, i, half), half) for i in (0, half)], axis=0)
+            halves = np.mean([first.values, _Means(function, _rows(batch, half, half)).values], axis=0)
+            whole = _Means(function, batch, first.sizes).values
             expected = gradient(function(*batch))
             error = (gradient(_accumulate(function, batch, 2 * half, half, 1)[0]) - expected).norm() / expected.norm()
             values_agree = np.allclose(halves, whole, tolerance, tolerance / 10, equal_nan=True)
@@ -268,18 +269,22 @@ class _Means(TorchFunctionMode):
 
     Comparing the loss alone would not do. A term whose weight rises from 0 is 0 at first, as is a penalty on the KL
     divergence above a target, and either would go wrong later.
+
+    A tensor is a statistic of the batch if it has the same size as it had for half the batch, in `half_sizes`.
+    Without those, this only records the `sizes`, and the `values` of all scalars.
     """
 
-    def of(self, function: Loss, batch: Any, rows: int) -> list[float]:
-        self._rows = rows
-        self._values: list[float] = []
+    def __init__(self, function: Loss, batch: Any, half_sizes: list[int] | None = None) -> None:
+        self._half_sizes = half_sizes
+        self.sizes: list[int] = []
+        self.values: list[float] = []
         # Each tensor that comes from the batch, and whether it is a statistic of it or still holds samples.
         self._is_statistic = WeakIdKeyDictionary({x: False for x in _leaves(batch) if _has_rows(x)})
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), self:
             stats = function(*batch)
         if any(value.dim() for value in stats.values()):
             raise Unfit("returns something other than scalars")
-        return [*self._values, *map(float, stats.values())]
+        self.values += map(float, stats.values())
 
     def __torch_function__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = operator(*args, **kwargs or {}), operator.__name__.strip("_")
@@ -290,7 +295,8 @@ class _Means(TorchFunctionMode):
             raise Unfit("branches or selects on the values of samples")
         for output in _leaves(args[0] if name == "setitem" else result):
             if inputs and isinstance(output, Tensor):
-                is_reduced = output.dim() == 0 or output.numel() % self._rows != 0
+                is_reduced = bool(self._half_sizes and 0 < output.numel() == self._half_sizes[len(self.sizes)])
+                self.sizes.append(output.numel())
                 if statistics:
                     scales = len(inputs) == 1 and (name == "mul" or (name == "div" and inputs[0] is args[0]))
                     if statistics < len(inputs) or not (name in _LINEAR or scales):
@@ -299,5 +305,5 @@ class _Means(TorchFunctionMode):
                     raise Unfit(f"reduces the batch by `{name}`, where only a mean adds up")
                 self._is_statistic[output] = is_reduced or statistics > 0
                 if output.dim() == 0:
-                    self._values.append(output.item())
+                    self.values.append(output.item())
         return result

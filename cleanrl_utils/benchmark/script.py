@@ -113,12 +113,13 @@ def check(script: Script, commands: dict[str, list[str]], variables: dict[str, s
         print(f"{path.name} does not call cli.main, so its flags go unchecked.")
         return 0
     print(f"Checking the flags of {len(commands)} runs.", flush=True)
-    program = next(iter(commands.values()))[0]
-    python = program if Path(program).name.startswith("python") else sys.executable
+    words = next(iter(commands.values()))[: script.start]  # up to its Python, they may hold `conda run` or the like
+    ends = [i + 1 for i, word in enumerate(words) if Path(word).name.startswith("python")]
+    python = words[: ends[0]] if ends else [sys.executable]
     runs = {name: command[script.end :] for name, command in commands.items()}
     child = subprocess.run(
         # With --help, a script that lacks a main guard exits in place of training.
-        [python, "-B", "-c", f"import {__name__} as script; script.console.run(script.check_in_child)", "--help"],
+        [*python, "-B", "-c", f"import {__name__} as script; script.console.run(script.check_in_child)", "--help"],
         input=json.dumps([str(path), str(script.path.parent), runs, on_slurm]).encode(),
         stdout=subprocess.PIPE,
         env=variables,
@@ -134,6 +135,8 @@ def check_in_child() -> None:
     spec: Any = importlib.util.spec_from_file_location("checked_script", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    if not hasattr(module, "Args"):
+        return print(f"{os.path.basename(path)} has no Args, so its flags go unchecked.", file=sys.stderr)
     check_runs(module, runs, on_slurm)
     print(f"A run needs {checks.largest_memory_need} bytes")
 
@@ -142,18 +145,19 @@ def check_runs(module: Any, runs: dict[str, list[str]], on_slurm: bool) -> None:
     """`runs` has the flags of each run by name. They end with the sweep's own --env-id, --seed and --run-dir."""
     parsed: dict[tuple[str, ...], Any] = {}  # parsing and checking are slow, so neither is repeated for another seed
     checked, notes = set(), set()
+    trainer = sys.modules[module.train.__module__] if hasattr(module, "train") else module  # it may be imported
     for name, words in runs.items():
         flags, (env_id, seed, run_dir) = tuple(words[:-6]), words[-5::2]
         try:
             if flags not in parsed:
                 parsed[flags] = cli.parse(module.Args, words)
             args = dataclasses.replace(parsed[flags], env_id=env_id, seed=int(seed), run_dir=run_dir)
-            _check_files(args, Path(module.__file__))
-            if (flags, env_id) not in checked and hasattr(module, "check"):
+            _check_files(args, Path(str(trainer.__file__)))
+            if (flags, env_id) not in checked and hasattr(trainer, "check"):
                 checked.add((flags, env_id))
-                module.check(args)
-                if hasattr(module, "Accelerator") and not on_slurm:
-                    notes.update(module.Accelerator(args).notes)
+                trainer.check(args)
+                if hasattr(trainer, "Accelerator") and not on_slurm:
+                    notes.update(trainer.Accelerator(args).notes)
         except UsageError as error:
             if not (on_slurm and isinstance(error, checks.NotEnoughMemory)):  # the nodes have other memory
                 raise UsageError(f"{name}: {error}") from None

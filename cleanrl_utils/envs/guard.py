@@ -1,6 +1,7 @@
 """Around every call of an environment: the place where a fault or a signal leaves the agent's state sound."""
 
 import contextlib
+import operator
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +15,12 @@ from cleanrl_utils.system.console import first_line
 
 def guarded(envs: Any, env_id: str, stops_at_once: bool = True) -> Any:
     """`envs` itself, whose `reset` and `step` now raise `EnvironmentFailed` or `Stopped`, and never give NaN."""
-    during = signals.interruptible if stops_at_once else contextlib.nullcontext
+    call_env: Any = signals.interruptible if stops_at_once else operator.call
 
     def guard(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         def call(*inputs: Any, **options: Any) -> Any:
             try:
-                with during():
-                    result = method(*inputs, **options)
+                result = call_env(method, *inputs, **options)
             except (Stopped, UsageError):
                 raise
             except (Exception, SystemExit) as error:

@@ -51,7 +51,7 @@ class Report:
 
         # Captions repeat these notes, since a table travels to a paper without the rest of the report.
         pooled, incomparable = pooled_by_name(runs, kept), not_comparable(self.runs, options.score)
-        notes += pooled + incomparable
+        notes += uneven(self.runs) + pooled + incomparable
         self.pooled = "".join(f" {note}." for note in pooled)
         self.incomparable = "".join(f" {note}." for note in incomparable)
 
@@ -263,6 +263,14 @@ def evaluated_as(runs: pd.DataFrame) -> pd.Series:
     epsilon = runs.eval_epsilon.map(str)
     is_mixed = epsilon.groupby(runs.experiment).transform("nunique") > 1
     return runs.experiment.mask(is_mixed, runs.experiment + " eval_epsilon=" + epsilon)
+
+
+def uneven(runs: pd.DataFrame) -> list[str]:
+    notes = []
+    for (name, game), own in runs.groupby(["experiment", "game"], sort=False):
+        if absent := sorted(set(runs.seed[runs.experiment == name]) - set(own.seed)):
+            notes.append(f"Uneven: {name} has no finished {game} run for seeds {', '.join(map(str, absent))}")
+    return notes
 
 
 def pooled_by_name(runs: pd.DataFrame, kept: pd.DataFrame) -> list[str]:

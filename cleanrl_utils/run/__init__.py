@@ -1,6 +1,6 @@
 """One training run's bookkeeping. The script owns the loop, and calls in.
 
-`Run` joins parts that do not know each other:
+`Run` joins these, none of which knows `Run`:
 
 - `RunFolder` owns the folder, and `start.claim` decides whether the run is new, resumed or already finished.
 - `Parts` copies and restores the agent's state, and `Checkpoints` decides when to save it.
@@ -36,7 +36,7 @@ from cleanrl_utils.run.metrics import Metrics
 from cleanrl_utils.run.parts import Parts
 from cleanrl_utils.storage import checkpoint, layout
 from cleanrl_utils.storage.run_folder import RunFolder
-from cleanrl_utils.system import console, files, signals
+from cleanrl_utils.system import console, signals
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
@@ -139,7 +139,7 @@ class Run:
             from cleanrl_utils.run import wrapper_probe
 
             self._open_envs.close()  # an environment may allow only one instance at a time
-            wrapper_probe.require_fixed_observations(lambda: self._script.make_envs(args, [0]))
+            signals.interruptible(wrapper_probe.require_fixed_observations, lambda: self._script.make_envs(args, [0]))
             seeding.set_states(random_states, self.accelerator.device)
             envs = guard.closing(self._script.make_envs(args, seeds, video_name), self._open_envs)
         # Ranks have to agree on where they stop, so with several a signal waits for the step to end.
@@ -170,7 +170,8 @@ class Run:
         self._metrics = Metrics(self.count.global_step, self._saved.get("seconds", {}))
         distributed.on_main(self._open_logs)
         self._saved = {}  # it is a second copy of the agent
-        self._cleanup.enter_context(self._open_envs)  # again, so that videos are complete before the logs close
+        # On the way out, last in is first: save, close the environments (which completes videos), close the logs.
+        self._cleanup.enter_context(self._open_envs)
         self._cleanup.enter_context(self._checkpoints.saving_on_the_way_out(self._way_back))
 
     def _try_agent(self) -> None:
@@ -230,6 +231,7 @@ class Run:
         """Call it at the top of the loop, from where training can go on. It saves when due, and stops on a signal."""
         if not self._checkpoints.has_marked:  # the loop may be in another function than the call of `start`
             self.parts.follow(_caller(), self._envs)
+            self.evaluate_if_due()  # one that a stop or a fault cut short
         if self._results:
             self._results.snapshot_if_due()
         self._checkpoints.mark()
@@ -254,7 +256,7 @@ class Run:
             raise Stopped(number)
 
     def log_episodes(self, infos: dict[str, Any]) -> None:
-        """Record the episodes that a vector step finished."""
+        """Record the episodes that a vector step finished. It also tells `Checkpoints` that the step is complete."""
         self._checkpoints.complete_step()
         self._metrics.note_episodes(infos, self.count.global_step)
 
@@ -270,12 +272,13 @@ class Run:
     def evaluate_if_due(self) -> None:
         """Evaluate as `--eval-every` says, except at the last step, which `finish` evaluates."""
         if self._results and self._results.is_evaluation_due() and self.count.global_step < self._total_steps:
+            self._results.snapshot_if_due()  # first, since a fault in the evaluation saves this step
             try:
                 self._results.evaluate()
             except Stopped:
                 pass  # `checkpoint` stops the run, with every rank, and the evaluation stays due
             except Exception:
-                self._checkpoints.copy = self._export(together=False)  # the iteration is complete, so it is saved
+                self._checkpoints.keep_finished_iteration()
                 raise
             self._metrics.lap("evaluation", self.count.global_step)
 
@@ -298,7 +301,7 @@ class Run:
         if self.logs.mirror and summary["training_return"] is not None:  # for a wandb sweep to optimise
             self.logs.mirror.log({"training_return": summary["training_return"]}, self.count.global_step)
         self.logs.flush()
-        files.write_json(self.path / layout.SUMMARY, summary)
+        self._folder.write_summary(summary)
         self._say(f"Finished {self.count.global_step:,} steps in {summary['wall_time']:,.0f} s.")
         if self.args.upload_model:
             from cleanrl_utils import huggingface

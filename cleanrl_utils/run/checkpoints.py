@@ -44,7 +44,8 @@ class Checkpoints:
         if self._count.global_step < self._completed_step:
             raise RunError("run.count.global_step went back; start the loop from its value, which a resume restores")
         self.copy = None
-        if self._can_copy and (self._vector_steps > 1 or not self.has_marked):
+        has_long_iterations = self._vector_steps > 1 or not self.has_marked  # at first, the export shows any ring
+        if self._can_copy and has_long_iterations:
             state = self._export(True)
             self._can_copy = not checkpoint.rings_in(state["parts"])  # a ring goes on changing, and is too large
             self.copy = state if self._can_copy else None
@@ -56,6 +57,10 @@ class Checkpoints:
             except OSError as error:
                 say(f"warning: cannot write a checkpoint ({error.strerror}); the next try is within a minute.")
                 self._due = time.monotonic() + min(60, self._interval)
+
+    def keep_finished_iteration(self) -> None:
+        """After a fault between iterations, save the state as it is now. Nothing changes it from here on."""
+        self.copy = self._export(False)
 
     def complete_step(self) -> None:
         """The environments have returned from a step, and the script has counted it."""
@@ -87,7 +92,8 @@ class Checkpoints:
         if self.copy:
             return self.copy
         state = self._export(together)
-        state["counters"]["global_step"] = self._completed_step  # the script may have counted a step that never ended
+        # The script may have counted a step that never ended. Its updates did happen, so the other counters stay.
+        state["counters"]["global_step"] = self._completed_step
         return state
 
     @contextmanager

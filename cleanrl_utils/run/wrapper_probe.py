@@ -15,14 +15,13 @@ from cleanrl_utils.envs import unwrap
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.run.trials import may_keep_statistics
 from cleanrl_utils.storage import serialization
-from cleanrl_utils.system import signals
 
 _STEPS, _PASSES = 64, 7
 _SHORT_MEMORY = 8  # steps after a reset that may still show the episode before, as with a delay
 
 
 def require_fixed_observations(make: Callable[[], Any]) -> None:
-    with seeding.seeded(0), signals.interruptible():
+    with seeding.seeded(0):
         with closing(make()) as envs:
             _try_layers(envs)
         if isinstance(envs.unwrapped, gym.vector.AsyncVectorEnv):  # whose wrappers are in other processes

@@ -217,6 +217,10 @@ class RunFolder:
         self.written |= written
         files.write_json(self.path / CONFIG, self.config | {"written": self.written})
 
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        """This marks the run as finished."""
+        files.write_json(self.checked_path() / SUMMARY, summary)
+
     def models(self) -> list[str]:
         """The names of the final models that the run has written."""
         return [name for name in self.written["outputs"] if name.endswith(layout.SUFFIX)]

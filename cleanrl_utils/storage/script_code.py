@@ -12,6 +12,7 @@ import math
 import re
 import sys
 from collections import defaultdict
+from os.path import isfile
 from pathlib import Path
 
 from cleanrl_utils.storage import migrations
@@ -80,9 +81,9 @@ def elsewhere(sources: Sources, env_id: str) -> dict[str, str]:
     script = {parts[0] for source in sources.values() for parts in _imports(source)} - known - environment
     hashes = {}
     for kind, packages in {"script": script, "environment": environment}.items():
-        modules = [module for name, module in sorted(sys.modules.items()) if name.partition(".")[0] in packages]
-        paths = [Path(vars(module).get("__file__") or "") for module in modules]
-        own = [path for path in paths if path.suffix == ".py" and "-packages" not in str(path) and path.is_file()]
+        names = sorted(name for name in sys.modules if name.partition(".")[0] in packages)
+        paths = [vars(sys.modules[name]).get("__file__") or "" for name in names]
+        own = [Path(path) for path in paths if path.endswith(".py") and "-packages" not in path and isfile(path)]
         if own:
             hashes[kind] = digest(*map(Path.read_bytes, own))
     return hashes

@@ -29,8 +29,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    finally:
+    except BaseException:  # nothing may fail after the rename, or the caller would take the old file to be there
         partial.unlink(missing_ok=True)
+        raise
 
 
 def sync_folder(folder: Path) -> None:

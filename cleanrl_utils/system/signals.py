@@ -2,8 +2,9 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from cleanrl_utils.errors import Stopped
 
@@ -23,23 +24,26 @@ def raise_if_received() -> None:
 
 
 def _note(number: int, _frame: object) -> None:
-    global _received
+    global _received, _is_interruptible
     if number == _received == signal.SIGINT:
         raise KeyboardInterrupt  # a second Ctrl-C does not wait
     _received = number
     if _is_interruptible:
+        _is_interruptible = False
         raise KeyboardInterrupt  # which an environment's `except Exception` lets through
 
 
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """For a call that may hang, or fail because the signal has also reached its child process."""
+def interruptible(function: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
+    """Call a function that may hang, or fail because the signal has also reached its child process.
+
+    This is no context manager, since a signal could then land in its `__enter__` or `__exit__`, outside the `try`.
+    """
     global _is_interruptible
     try:
         try:
             _is_interruptible = True
             raise_if_received()
-            yield
+            return function(*inputs, **options)
         finally:
             _is_interruptible = False
     except BaseException:

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -103,6 +105,9 @@ WHOLE = {
     "a normalised gradient": lambda y, net, t: Scaled.apply(y).mean(),
     "a rare random branch": lambda y, net, t: (1 + (np.random.random() < 0.2 * t)) * y.mean(),
     "a running mean": lambda y, net, t: (y * net.average.lerp_(torch.ones(4), 0.1)).mean(),
+    "a variance of wide features": lambda y, net, t: t * (y.repeat(1, 64) - y.repeat(1, 64).mean(0)).square().mean(),
+    "a generator of its own": lambda y, net, t: (1 + (net.rng.random() < 0.3 * t)) * y.mean(),
+    "a generator of torch's": lambda y, net, t: (1 + (torch.rand(1, generator=net.stream) < 0.3 * t).sum()) * y.mean(),
     "batch normalisation": lambda y, net, t: net.norm(y).tanh().mean(),
 }
 
@@ -111,6 +116,7 @@ WHOLE = {
 def test_an_edited_loss_has_the_whole_batch_s_gradient_at_every_call(name, capsys):
     model, samples, results = torch.nn.Linear(4, 4), torch.randn(100, 4), []
     model.norm, model.average = torch.nn.BatchNorm1d(4), torch.zeros(4)
+    model.rng, model.stream = np.random.default_rng(0), torch.Generator().manual_seed(0)
 
     def loss(net, x, t):
         y = net(x)
@@ -122,7 +128,7 @@ def test_an_edited_loss_has_the_whole_batch_s_gradient_at_every_call(name, capsy
         for t in range(4):
             stats = function(net, samples, t)
             seen.append([stats, torch.autograd.grad(stats["loss"], [net.weight, net.bias])])
-        results.append([seen, net.state_dict(), net.average, np.random.random()])
+        results.append([seen, net.state_dict(), net.average, np.random.random(), net.rng.random()])
     torch.testing.assert_close(*results)
     assert ("taken whole" in capsys.readouterr().out) == (name in WHOLE)
 
@@ -135,7 +141,39 @@ def test_a_loss_that_counts_its_calls_gets_whole_batches(capsys):
         return {"loss": model(x).mean()}
 
     backward(Accelerator(small_args("ppo")), loss, model, [torch.randn(100, 2)])
-    assert sizes[1:] == [100] and "`sizes`" in capsys.readouterr().out
+    assert sizes == [100] and "`sizes`" in capsys.readouterr().out
+
+
+SIDE_EFFECTS = {
+    "a global tensor": "TOTAL.add_(1)",
+    "a global in a comprehension": "[TOTAL.add_(1) for _ in range(1)]",
+    "a default argument": "total.add_(1)",
+    "a class attribute": "Base.count += 1",
+    "a new attribute": "self.count += 1",
+    "another module": "beside.count += 1",
+    "a deque": "SEEN.append(1)",
+}
+NETWORK = """
+import collections, torch, beside
+TOTAL, DEFAULT, SEEN = torch.zeros(()), torch.zeros(()), collections.deque()
+class Base(torch.nn.Linear):
+    count = 0
+class Network(Base):
+    def forward(self, x, total=DEFAULT):
+        {}
+        return super().forward(x)
+"""
+
+
+@pytest.mark.parametrize("name", SIDE_EFFECTS)
+def test_a_side_effect_of_the_network_happens_once_a_call(name, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "beside", beside := types.ModuleType("beside"))
+    beside.count = 0
+    exec(NETWORK.format(SIDE_EFFECTS[name]), names := {"__name__": "mine"})
+    model = names["Network"](2, 1)
+    backward(Accelerator(small_args("ppo")), lambda x: {"loss": model(x).mean()}, model, [torch.randn(100, 2)])
+    assert names["TOTAL"] + names["DEFAULT"] + len(names["SEEN"]) + beside.count + model.count == 1
+    assert "taken whole" in capsys.readouterr().out
 
 
 def test_the_other_results_have_gradients_too():

@@ -1,5 +1,6 @@
 """Grids, the check before the first run, and edits of the script while a sweep runs."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -20,6 +21,7 @@ from cleanrl_utils.storage import models, sweeps
 
 # Leaves what a run does, with the version of the module beside it as its result.
 TOY = """
+import contextlib
 import json, os, pathlib, shutil, sys
 import beside
 folder = pathlib.Path(sys.argv[-1])
@@ -143,6 +145,16 @@ if __name__ == "__main__":
     said = capfd.readouterr()
     assert "a run may need 0.6 GB" in said.out and "3 workers" in said.out
     assert said.err == "warning: the GPU is unusable.\n"
+
+
+@pytest.mark.parametrize("names", ["", "from ppo import Args, train"])
+def test_a_script_that_wraps_another_is_checked_if_it_shows_its_args(names, monkeypatch, capfd):
+    main = "if __name__ == '__main__':\n    cli.main(ppo.Args, ppo.train)"
+    Path("toy.py").write_text(f"import ppo\nfrom cleanrl_utils import cli\n{names}\n{main}")
+    monkeypatch.setattr(benchmark, "run_here", lambda jobs, workers: [])
+    with pytest.raises(UsageError) if names else contextlib.nullcontext():
+        sweep(command=f"env PYTHONPATH={shlex.quote(environment()['PYTHONPATH'])} python toy.py --gamma 2")
+    assert ("--gamma must be" if names else "go unchecked") in capfd.readouterr().err
 
 
 def test_a_script_that_cannot_start_is_refused(capfd):

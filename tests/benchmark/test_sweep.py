@@ -20,7 +20,7 @@ from cleanrl_utils.storage import sweeps
 
 
 def test_a_sweep_is_interrupted_completed_and_reported():
-    command = shlex.join(["python", *words("ppo", total_timesteps=640, num_envs=2, num_steps=16)])
+    command = shlex.join(["python", *words("ppo", total_timesteps=640, num_envs=2, num_steps=16, network="cnn")])
     sweep = ["-m", "cleanrl_utils.benchmark", "--env-ids", "starpilot", "nonesuch", "--command", command]
     sweep += ["--num-seeds", 1, "--start-seed", 7, "--workers", 2, "--out", "a study", "--no-check"]
     run = Path("a study/starpilot__seed7")
@@ -151,8 +151,8 @@ def test_workers_share_cores_and_gpus(monkeypatch):
 def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
     for name in ("PYTHONPATH", "PATH"):
         monkeypatch.setenv(name, environment()[name])
-    command = shlex.join(["python", *words("ppo", total_timesteps=480)])
-    flags = ["--env-ids", "maze", "nonesuch", "--command", command, "--num-seeds", "1", "--slurm-gpus", "0"]
+    command = shlex.join(["python", *words("ppo_gym", total_timesteps=4800)])
+    flags = ["--env-ids", "CartPole-v1", "nonesuch", "--command", command, "--num-seeds", "1", "--slurm-gpus", "0"]
     args = benchmark.parse([*flags, "--slurm-wait", "--out", "100%j"])
     good, bad = jobs = benchmark.plan(args)
     benchmark.write_manifest(jobs, args.out)
@@ -164,7 +164,7 @@ def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
             time.sleep(0.02)
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):  # the failing run may have ended
-                if "maze" in child.cmdline():
+                if "CartPole-v1" in child.cmdline():
                     child.send_signal(signal.SIGUSR2)
                     os.kill(child.ppid(), signal.SIGUSR2)
 
@@ -184,4 +184,4 @@ def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
     threading.Thread(target=preempt, daemon=True).start()
     assert launching.run_on_slurm(jobs, args) == [bad]
     assert good.log.path.read_text().count("$ python") == 2 and "Stopped." in good.log.path.read_text()
-    assert good.is_done() and summary(good.run_dir)["gradient_steps"] == 30
+    assert good.is_done() and summary(good.run_dir)["gradient_steps"] == 300

@@ -2,11 +2,14 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import signal
+import sys
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -32,7 +35,9 @@ from helpers import (
     words,
 )
 
+from cleanrl_utils.envs import guard
 from cleanrl_utils.errors import RunError, Stopped
+from cleanrl_utils.system import signals
 
 SIMULATOR = """
 import os, pathlib, subprocess, time
@@ -187,9 +192,9 @@ def test_c4_c5_a_run_whose_folder_is_gone_stops_and_writes_nothing(successor, mo
 
 @pytest.mark.parametrize("name", [".lock", "checkpoint"])
 def test_c5_what_is_deleted_inside_the_folder_is_written_again(name, monkeypatch):
-    with_fault(monkeypatch, "dqn", 14, lambda _: os.system(f"rm -r run/{name}"))
+    with_fault(monkeypatch, "rainbow", 14, lambda _: os.system(f"rm -r run/{name}"))
     for steps in (8, 32, 40):
-        assert summary(train("dqn", total_timesteps=steps, checkpoint_minutes=1e-9))["global_step"] == steps
+        assert summary(train("rainbow", total_timesteps=steps, checkpoint_minutes=1e-9))["global_step"] == steps
 
 
 @pytest.mark.parametrize(("code", "minutes"), [(errno.EROFS, 0), (errno.ENOSPC, 1e-9)])
@@ -232,3 +237,23 @@ def test_c6_a_resume_does_not_hold_every_episode():
     returns = [score for _, score, _ in episodes("run")]
     assert peak < 20e6 and result["logged_episodes"] == len(returns) and max(returns) < 1000
     assert result["training_return"] == pytest.approx(np.mean(returns[-100:]))
+
+
+def test_a_signal_at_any_line_around_a_step_stops_the_run_cleanly():
+    """The handler is called at each line in turn, which a real signal would hit only by chance."""
+    for lines in range(1, 60):
+        envs = guard.guarded(SimpleNamespace(reset=None, step=lambda: (0, 0)), "x")
+        countdown = itertools.count(lines, -1)
+
+        def trace(frame, event, _, countdown=countdown):
+            if event == "line" and next(countdown) == 1:
+                signal.getsignal(signal.SIGTERM)(signal.SIGTERM, frame)
+            return trace
+
+        with signals.deferred(), pytest.raises(Stopped):
+            sys.settrace(trace)
+            try:
+                while True:
+                    envs.step()
+            finally:
+                sys.settrace(None)

@@ -59,11 +59,12 @@ def test_the_runs_of_6ef6d37_play_resume_and_are_reported(algorithm, monkeypatch
     """`played.json` has what that release gave for each model: its returns, and its outputs for one observation."""
     unpack("6ef6d37", algorithm, "played.json")
     finished, stopped = Path(algorithm, "finished"), Path(algorithm, "stopped")
-    recorded = json.loads(Path("played.json").read_text())
+    recorded, obs = json.loads(Path("played.json").read_text()), None
     for run, snapshot in ((finished, None), (finished, "64"), (stopped, None), (stopped, "best")):
         agent, outputs, then = load_agent(run, snapshot), [], recorded[str(run)][str(snapshot)]
         agent.network.register_forward_hook(lambda _, __, output, seen=outputs: seen.append(output[0].flatten()))
-        agent.act(agent.make_envs([1]).reset()[0])
+        obs = agent.make_envs([1]).reset()[0] if obs is None else obs
+        agent.act(obs)
         assert outputs[0].tolist() == pytest.approx(then["outputs"], abs=2e-6)
         if not snapshot:
             now = played(run_dir=str(run))

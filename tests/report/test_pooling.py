@@ -189,3 +189,10 @@ def test_an_unfinished_run_of_another_protocol_is_not_drawn(monkeypatch):
     drawn(monkeypatch, "--unfinished")
     assert [row["value"] for row in table("curves_by_step.csv") if row["split"] == "unfinished"] == ["3.0"]
     assert any(note.startswith("Not drawn: runs/2") for note in notes())
+
+
+def test_a_seed_that_one_game_lacks_is_listed(monkeypatch):
+    for name, game, seed in (("a", "maze", 1), ("b", "maze", 2), ("c", "ninja", 1)):
+        write_run(name, env_id=game, seed=seed)
+    drawn(monkeypatch)
+    assert notes() == ["Uneven: ppo_procgen has no finished ninja run for seeds 2"]

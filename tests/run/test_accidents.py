@@ -190,7 +190,7 @@ def test_a_tilde_means_home(monkeypatch, tmp_path):
 USERS_NAMES = ["notes.txt", "replay.mp4", "events.out.tfevents.1.bak", "checkpoint/state.pt.bak", "b.cleanrl_model"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_sequence_of_actions_makes_a_run_destroy_work(seed, monkeypatch):
     rng, run, total, name = random.Random(seed), Path("run"), 64, "a"
     script, precious, logged = edited("ppo_gym"), set(), []

@@ -152,7 +152,7 @@ def test_leaving_out_finish_is_an_error_that_keeps_the_checkpoint():
 def test_a_network_may_keep_its_games_under_any_algorithm_name(monkeypatch):
     keep = ("        channels_last(self)\n", "...        self.env = envs\n")
     script = edited("dqn", keep, ('Run(args, "dqn"', 'Run(args, "ppg"'))
-    run, _ = script.run("runs/a", save_model=True, eval_epsilon=1), train("dqn", "runs/b")
+    run, _ = script.run("runs/a", save_model=True, eval_epsilon=1, eval_episodes=1), train("dqn", "runs/b")
     assert same(weights(run), weights("runs/b")) and played(run) == summary(run)["evaluation"]["returns"]
     drawn(monkeypatch, "--score", "evaluation")
     assert [row["game"] for row in table("scores.csv")] == ["breakout"] * 2 and table("scores.csv")[0]["normalized"]

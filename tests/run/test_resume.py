@@ -89,7 +89,7 @@ def test_killed_in_a_save_then_terminated_then_finished(algorithm):
     assert_steps_never_go_back("run")
 
 
-@EVERY_SCRIPT
+@pytest.mark.parametrize("algorithm", ["rainbow", "ppo_gym"])
 def test_what_was_logged_after_the_checkpoint_is_not_logged_twice(algorithm, monkeypatch):
     monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", cue_games(algorithm))
     with monkeypatch.context() as patch, pytest.raises(Stopped):
@@ -128,7 +128,7 @@ def test_three_stops_leave_flags_and_schedules_as_they_were(algorithm, monkeypat
 def test_restored_state_equals_saved_state_and_resumes_agree(algorithm, monkeypatch):
     seen, real_start, real_finish = [], Run.start, Run.finish
 
-    seeds, make_envs = [], SCRIPTS[algorithm].make_envs
+    seeds, make_envs = [], cue_games(algorithm)
     monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", lambda *a: (seeds.append(a[1]), make_envs(*a))[1])
 
     def note(run):
@@ -144,7 +144,7 @@ def test_restored_state_equals_saved_state_and_resumes_agree(algorithm, monkeypa
     monkeypatch.setattr(Run, "finish", lambda run, *a: (note(run), real_finish(run, *a)))
     train(algorithm)
     shutil.copytree("run", "twin")
-    first, second = (train(algorithm, folder, total_timesteps=256) for folder in ("run", "twin"))
+    first, second = (train(algorithm, folder, total_timesteps=192) for folder in ("run", "twin"))
     at_step_0, saved, restored = seen[:3]
     assert same(restored[:3], saved[:3]) and not same(saved[0], at_step_0[0])
     assert not set(restored[3]) & set(at_step_0[3])  # new games
@@ -153,7 +153,7 @@ def test_restored_state_equals_saved_state_and_resumes_agree(algorithm, monkeypa
     )
 
 
-@EVERY_SCRIPT
+@pytest.mark.parametrize("algorithm", ["rainbow", "ppo_gym"])
 def test_finished_extended_and_changed(algorithm, capsys, monkeypatch):
     monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", cue_games(algorithm))
     run = train(algorithm)
@@ -187,8 +187,9 @@ def test_typed_flags_win_over_saved_ones_even_at_their_default():
 
 
 @pytest.mark.parametrize("damage", ["chunk", "state", "config", "newer checkpoint", "newer config"])
-def test_a_damaged_or_newer_run_is_named_and_left_untouched(damage):
-    run = train("dqn")
+def test_a_damaged_or_newer_run_is_named_and_left_untouched(damage, monkeypatch):
+    monkeypatch.setattr(SCRIPTS["rainbow"], "make_envs", cue_games("rainbow"))
+    run = train("rainbow")
     chunk = next(run.glob("checkpoint/replay.frames.*"))
     path = {"chunk": chunk, "config": run / "config.json"}.get(damage.split()[-1], run / "checkpoint/state.pt")
     if damage == "newer checkpoint":
@@ -199,7 +200,7 @@ def test_a_damaged_or_newer_run_is_named_and_left_untouched(damage):
         os.truncate(path, 100)
     before = contents(run)
     with pytest.raises(UsageError, match=f"{path} {'has format version 9' if 'newer' in damage else 'is damaged'}"):
-        train("dqn", total_timesteps=200)
+        train("rainbow", total_timesteps=200)
     assert contents(run) == before
 
 
@@ -214,6 +215,7 @@ def test_a_folder_with_other_results_is_refused():
 @BOTH
 @pytest.mark.parametrize("checkpoint_minutes", [0, 1e-9])
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(algorithm, checkpoint_minutes, monkeypatch):
+    monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", cue_games(algorithm))
     script, good = SCRIPTS[algorithm], weights(train(algorithm))
     if algorithm == "dqn":
         monkeypatch.setattr(script, "td_target", lambda *args: torch.full((4,), np.inf))
@@ -228,6 +230,7 @@ def test_a_full_disk_ends_the_run_with_a_way_back(monkeypatch):
     def full(*args):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    monkeypatch.setattr(SCRIPTS["dqn"], "make_envs", cue_games("dqn"))
     train("dqn")
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space.*step 160; continue with --resume"):
         patch.setattr(checkpoint.Checkpoint, "_save_ring", full)

@@ -3,6 +3,7 @@
 import csv
 import errno
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from copies import edited
-from helpers import SCRIPTS, cue_games, same, stop_at, summary, train, weights
+from helpers import SCRIPTS, cue_games, same, scalars, stop_at, summary, train, weights
 
 from cleanrl_utils import cli, enjoy
 from cleanrl_utils.errors import Stopped, UsageError
@@ -228,3 +229,19 @@ def test_a_transfer_of_nothing_is_refused():
     with pytest.raises(UsageError, match="next to nothing in model fits"):
         train("ppo", load_model="model", transfer=True)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("fault", [KeyError("x"), Stopped(15)])
+def test_a_step_whose_evaluation_was_cut_short_gets_it_and_its_snapshot(fault, monkeypatch):
+    def fail(*inputs):
+        if isinstance(fault, Stopped):
+            os.kill(os.getpid(), 15)
+        raise fault
+
+    flags = dict(save_every=32, eval_every=32)
+    with monkeypatch.context() as patch, pytest.raises(type(fault)):
+        patch.setattr("cleanrl_utils.evals.loop.evaluate", fail)
+        train("ppo_gym", **flags)
+    at_32 = weights("run")
+    assert [step for step, _ in scalars(train("ppo_gym", **flags))["eval/mean_return"]] == [32, 64, 96]
+    assert same(dict(torch.load("run/snapshots/32.cleanrl_model")), at_32)

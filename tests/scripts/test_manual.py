@@ -24,7 +24,7 @@ def test_a_copy_trains_stops_resumes_plays_uploads_and_is_reported(stem, algorit
         script, flags = from_docs("ppo_aux.py"), {"total_timesteps": 192}
     else:
         script = edited("rainbow", ('"rainbow"', '"mine"'), ("nn.ReLU(), linear", "nn.SiLU(), linear"))
-        flags = {"total_timesteps": 200, "eval_epsilon": 0.5}
+        flags = {"total_timesteps": 200, "eval_epsilon": 0.5, "max_episode_frames": 200}
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         stop_at(160, patch, signal.SIGINT)
         script.run("runs/copy", save_model=True, **flags)
@@ -74,7 +74,7 @@ def test_the_example_of_a_priority_ring():
 
 @pytest.mark.parametrize("minibatch", [32, 64])
 def test_auxiliary_weights_move_as_under_plain_autograd(minibatch, capsys):
-    flags = dict(total_timesteps=256, num_steps=32, num_minibatches=128 // minibatch)
+    flags = dict(total_timesteps=256, num_steps=32, num_minibatches=128 // minibatch, network="cnn_small")
     ours = state(from_docs("ppo_aux.py").run("ours", **flags))["parts"]["predictor"]
     assert "taken whole" not in capsys.readouterr().out
     script = from_docs("ppo_aux.py", ("accelerator.in_pieces(accelerator.forward(ppo_loss))", "ppo_loss"))
