@@ -55,7 +55,7 @@ test: $(READY)
 	$(BIN)/mypy & $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal; status=$$?; wait $$! && exit $$status
 
 benchmark: $(READY)
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed $(FLAGS)
 
 # Installs nothing, so that it also works on a GPU host with no network. Rehearse with FLAGS="--device cpu".
 gpu-check:

@@ -35,6 +35,7 @@ class _Progress(tqdm):
             dynamic_ncols=self._has_bar,
             mininterval=0 if self._has_bar else 30,
             miniters=0,
+            leave=self._has_bar,
             smoothing=0.05,
             file=sys.stderr if self._has_bar else sys.stdout,
         )
@@ -55,6 +56,7 @@ class Metrics:
     def __init__(self, step: int, seconds: dict[str, float]) -> None:
         self._logs: Logs | None = None
         self._seconds: Any = Counter(seconds)  # by phase, over every start of this run
+        self._step = step
         self._episodes = 0  # how many have been logged, by which a report sees that rows were lost
         self._waiting: list[tuple[int, float, int, float]] = []
         self._last_lap = self._last_write = time.perf_counter()
@@ -67,12 +69,15 @@ class Metrics:
         self._logs, self._episodes = logs, episodes
         self._returns = deque((score for _, score, _, _ in latest), maxlen=100)
         with _Progress(self._last_log[0], total_steps) as self._progress:
-            yield
+            try:
+                yield
+            finally:
+                self._show_progress(self._step)
 
     def lap(self, phase: str, step: int) -> None:
         now = time.perf_counter()
         self._seconds[phase] += now - self._last_lap
-        self._last_lap = now
+        self._last_lap, self._step = now, step
         if now - self._last_write >= WRITE_SECONDS and self._logs:
             self._last_write = now
             if distributed.size() == 1:
