@@ -15,12 +15,14 @@ tells `enjoy --inspect` what to show of the network's outputs.
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from cleanrl_utils.errors import require
+
+if TYPE_CHECKING:  # reports need no torch, which takes seconds to import
+    from torch import Tensor
 
 _T = TypeVar("_T")
 FREE = object()
@@ -35,7 +37,7 @@ It may change on a resume, and does not make another experiment in a report.
 class Policy(Protocol):
     """How an agent acts in evaluation and in `enjoy`. Any memory belongs here, indexed by environment."""
 
-    def __call__(self, obs: Tensor, games: np.ndarray, firsts: np.ndarray, /) -> np.ndarray | Tensor:
+    def __call__(self, obs: "Tensor", games: np.ndarray, firsts: np.ndarray, /) -> "np.ndarray | Tensor":
         """An action for each row of `obs`, which is on the network's device.
 
         `games` gives each row's index in `seeds`; an environment whose episode is over has no row. `firsts` is true

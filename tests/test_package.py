@@ -57,3 +57,8 @@ def test_a_plain_run_loads_no_code_for_graphs_wandb_video_models_or_uploads():
     assert {f"cleanrl_utils.{name}" for name in unused} <= FILES.keys() - loaded
     assert "cleanrl_utils.run" in loaded
     assert not {"wandb", "huggingface_hub", "stable_baselines3", "pandas", "scipy", "seaborn"} & loaded
+
+
+def test_a_report_loads_no_torch():
+    code = "import sys, cleanrl_utils.report.__main__, cleanrl_utils.status; print('torch' in sys.modules)"
+    assert python("-c", code, fresh=True).strip() == "False"

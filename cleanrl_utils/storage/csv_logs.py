@@ -70,10 +70,12 @@ def read(path: Path, kinds: Mapping[str, Any] = EPISODE, last: int = 0) -> np.nd
 
     # NumPy reads an unedited file quickly. Some of its releases only warn about a fraction in an integer column.
     with contextlib.suppress(ValueError, KeyError, Warning), warnings.catch_warnings(action="error"):
-        header, rows = text.strip().split("\n", 1)
-        types = [(name, kinds.get(name, object)) for name in header.split(",")]
-        lines = rows.rsplit("\n", 2 * last or -1)[-2 * last :]  # more than are wanted, to show their order
-        table = np.loadtxt(lines, types, comments=None, delimiter=",", quotechar='"', ndmin=1)
+        types = [(name, kinds.get(name, object)) for name in text[: text.index("\n")].split(",")]
+        # It is fastest from a path. Of the last rows it gets more than are wanted, to show their order.
+        rows = text.strip().rsplit("\n", 2 * last) if last else path
+        table = np.loadtxt(
+            rows, types, comments=None, delimiter=",", skiprows=1, ndmin=1, quotechar='"', encoding="utf-8"
+        )
         keys = table[columns[0]]
         if (keys[:-1] <= keys[1:]).all():
             return table[columns]
