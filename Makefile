@@ -11,9 +11,11 @@ OUT ?= runs/atari-100k
 
 install: $(READY)
 
+# pip would compile on one core, with the libraries' tests. Some files are for another Python, and do not compile.
 $(READY): pyproject.toml constraints.txt cleanrl_utils/__init__.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	@$(BIN)/python -c 'from cleanrl_utils.accelerate import gpu; print(gpu.verdict())'
 	touch $@
 
@@ -44,6 +46,9 @@ demo: $(READY)
 		--num-minibatches 4
 	@echo
 	@echo "Both agents have trained. See their curves with: $(BIN)/tensorboard --logdir runs"
+
+# The tests start hundreds of commands, each of which would otherwise compile the package again.
+quick test: export PYTHONDONTWRITEBYTECODE :=
 
 quick: $(READY)
 	$(BIN)/ruff check .
