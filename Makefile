@@ -7,7 +7,7 @@ SEEDS ?= $(SEED)
 WORKERS ?= 2
 OUT ?= runs/atari-100k
 
-.PHONY: install pong atari-100k demo quick test test-all benchmark gpu-check
+.PHONY: install pong atari-100k demo quick test benchmark gpu-check
 
 install: $(READY)
 
@@ -48,7 +48,7 @@ demo: $(READY)
 	@echo "Both agents have trained. See their curves with: $(BIN)/tensorboard --logdir runs"
 
 # The tests start hundreds of commands, each of which would otherwise compile the package again.
-quick test test-all: export PYTHONDONTWRITEBYTECODE :=
+quick test: export PYTHONDONTWRITEBYTECODE :=
 
 quick: $(READY)
 	$(BIN)/ruff check .
@@ -57,11 +57,7 @@ quick: $(READY)
 test: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy & $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m "not slow"; \
-		status=$$?; wait $$! && exit $$status
-
-test-all: test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m slow
+	$(BIN)/mypy & $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal; status=$$?; wait $$! && exit $$status
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks.speed $(FLAGS)

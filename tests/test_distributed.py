@@ -106,7 +106,6 @@ ppo.main()
 """
 
 
-@pytest.mark.slow
 def test_two_ranks_make_the_recurrent_updates_of_one():
     Path("worker.py").write_text(RECURRENT)
     flags = dict(network="cnn", layer_norm=True, num_steps=40, total_timesteps=320, num_minibatches=1, update_epochs=2)
@@ -121,7 +120,6 @@ def test_two_ranks_make_the_recurrent_updates_of_one():
         assert (weights("two")[name] - tensor).norm() < 0.02 * (tensor - first[name]).norm(), name
 
 
-@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_both_and_they_resume():
     command = words("ppo", total_timesteps=480, network="cnn_small", run_dir="run", checkpoint_minutes=1e-9)
     process = torchrun(*command)
@@ -139,7 +137,6 @@ def test_a_signal_to_one_rank_stops_both_and_they_resume():
     assert episodes("run") == sorted(episodes("run"), key=lambda row: row[0])
 
 
-@pytest.mark.slow
 def test_a_rank_that_fails_alone_ends_the_job():
     edited("ppo", ("            steps = []\n", "...            1 / (1 - distributed.rank())\n"))
     assert "ZeroDivisionError" in finish(torchrun("my_idea.py", *words("ppo")[1:]), code=1)

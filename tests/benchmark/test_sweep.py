@@ -148,7 +148,6 @@ def test_workers_share_cores_and_gpus(monkeypatch):
     assert [(v["OMP_NUM_THREADS"], v["CUDA_VISIBLE_DEVICES"]) for v, _ in shares] == [("2", "0,2"), ("2", "1,3")]
 
 
-@pytest.mark.slow
 def test_submitit_checkpoints_requeues_and_names_failures(monkeypatch):
     for name in ("PYTHONPATH", "PATH"):
         monkeypatch.setenv(name, environment()[name])

@@ -53,7 +53,6 @@ def launch(output, **flags):
 
 
 @pytest.mark.parametrize("output", ["closed pipe", "full disk"])
-@pytest.mark.slow
 def test_output_that_fails_costs_nothing(output):
     read, write = os.pipe()
     os.close(read)
@@ -62,7 +61,6 @@ def test_output_that_fails_costs_nothing(output):
 
 
 @pytest.mark.parametrize(("connect", "number"), [(os.pipe, signal.SIGINT), (pty.openpty, signal.SIGHUP)])
-@pytest.mark.slow
 def test_a_stop_that_also_ends_the_reader_has_its_own_exit_code(connect, number):
     read, write = connect()
     process = launch(write, total_timesteps=10**6)

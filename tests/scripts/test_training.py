@@ -122,7 +122,6 @@ def test_a_terminal_gets_a_progress_bar():
     )
 
 
-@pytest.mark.slow
 def test_the_wheel_trains_from_another_folder():
     shutil.copytree(ROOT / "cleanrl_utils", "source/cleanrl_utils")
     for name in ("pyproject.toml", "setup.py", "README.md", *(f"{script.__name__}.py" for script in SCRIPTS.values())):
