@@ -3,9 +3,9 @@
     python ppo.py --env-id CartPole-v1
     python ppo.py --env-id my_game:MyGame-v0 --env-kwargs '{"size": 8}'
 
-The settings are CleanRL's. Images get a CNN, and any other observation two small MLPs. A truncated episode is
-bootstrapped from its final observation. docs/your-own-game.md goes from an environment to a report, and docs/ppo.md
-has the equations.
+The settings are CleanRL's, with three additions: observations and rewards are normalised, and illegal actions are
+masked. Images get a CNN, and other numbers two small MLPs. A truncated episode is bootstrapped from its final
+observation. docs/your-own-environment.md goes from an environment to a report, and docs/ppo.md has the equations.
 """
 
 import math
@@ -20,10 +20,11 @@ from torch import Tensor, nn
 
 from cleanrl_utils import checks, cli, config, distributed
 from cleanrl_utils.accelerate import Accelerator
+from cleanrl_utils.accelerate.optimizers import Adam, clip_gradients, set_gradients
 from cleanrl_utils.contract import Free, Policy
-from cleanrl_utils.envs import finished_episodes, own, recorded
+from cleanrl_utils.envs import action_masks, actions, finished_episodes, observations, own, recorded
 from cleanrl_utils.errors import require
-from cleanrl_utils.layers import Float32Linear, channels_last
+from cleanrl_utils.layers import Float32Linear, Mlp, channels_last
 from cleanrl_utils.run import Run
 
 
@@ -34,6 +35,12 @@ class Args:
     """A Gymnasium id. For an environment that a module of yours registers: my_game:MyGame-v0."""
     env_kwargs: str = "{}"
     """More arguments for gym.make, as JSON."""
+    ignore_obs: str = ""
+    """Keys of a Dict observation to leave out, separated by commas."""
+    action_masks: bool = True
+    """Take only legal actions, if the environment has action_masks(), or an action_mask in its info or observation."""
+    detect_images: bool = True
+    """Find images of any type and bounds, stacked or in a Dict. Off: only a plain uint8 one, divided by 255."""
 
     # The algorithm
     total_timesteps: int = 500_000
@@ -58,6 +65,10 @@ class Args:
     """Minibatches per epoch."""
     update_epochs: int = 4
     """Passes over each rollout."""
+    norm_obs: bool = True
+    """Normalise observations by their running mean and variance, which the model keeps, and clip them to 10."""
+    norm_reward: bool = True
+    """Divide rewards by the running deviation of the discounted return, and clip them to 10. Logs stay raw."""
     norm_adv: bool = True
     """Normalise advantages in each minibatch."""
     clip_coef: float = 0.2
@@ -89,7 +100,7 @@ class Args:
     precision: Free[Literal["fp32", "tf32", "bf16"] | None] = None
     """The floating-point precision of acting and learning. None: tf32 on CUDA, fp32 on the CPU."""
     compile: Free[bool] = False
-    """Compile the policy and the loss with torch.compile."""
+    """Compile acting and updating with torch.compile."""
     cuda_graphs: Free[bool] = False
     """Capture acting and updating as CUDA graphs."""
 
@@ -108,6 +119,8 @@ class Args:
     """Steps between evaluations. 0: never."""
     eval_episodes: Free[int] = 10
     """Episodes per evaluation."""
+    eval_deterministic: Free[bool] = False
+    """Evaluate with the policy's likeliest action, in place of sampling."""
     save_model: Free[bool] = False
     """Save the weights at the end, then evaluate them."""
     save_every: Free[int] = 0
@@ -141,33 +154,27 @@ def check(args: Args) -> None:
         "--num-minibatches leaves one sample each, too few to normalise; raise --num-steps, or pass --no-norm-adv",
     )
     require(args.total_timesteps >= rollout, f"--total-timesteps must be one rollout or more: {rollout:,} steps")
-    with make_env(args) as env:
-        sample = np.zeros(env.observation_space.shape or (), env.observation_space.dtype)
-    has_wide_maps = is_picture(env.observation_space) and sorted(sample.shape)[-2] < 36  # see `cnn`
-    activations = 600 * math.prod(sorted(sample.shape)[-2:]) if has_wide_maps else 16 * sample.size  # bytes a sample
+    with own.Adapted(make_env(args)) as env:
+        sample, activations = np.zeros(env.observation_space.shape, env.observation_space.dtype), 0  # bytes a sample
+    for layer in observations.inputs(env.observation_space, detect_images=args.detect_images):
+        depth, *sides = layer.shape
+        activations += math.prod(sides) * (16 * depth + (600 if sides and min(sides) < 36 else 0))  # see `cnn`
     on_cpu = not (args.cuda and torch.cuda.is_available())
     needed = rollout // ranks * (3 * sample.nbytes + on_cpu * activations / args.num_minibatches)
     checks.fits_in_memory({"--num-steps or --num-envs": needed})
 
 
-def is_picture(space: Any) -> bool:
-    return isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3)
-
-
 def make_env(args: Args) -> gym.Env:
-    """One environment, with actions from 0 and an image or a vector as observation. Add your own wrappers here."""
-    env = own.make_game(args.env_id, args.env_kwargs)
+    """One environment. Add your own wrappers here."""
+    env = own.make_game(args.env_id, args.env_kwargs, args.capture_video, args.ignore_obs)
     env = gym.wrappers.RecordEpisodeStatistics(env)  # after wrappers that end episodes, before those of rewards
-    space: Any = env.observation_space
-    if not is_picture(space) and not (isinstance(space, gym.spaces.Box) and len(space.shape) == 1):
-        env = gym.wrappers.FlattenObservation(env)
     return env
 
 
 def make_envs(args: Args, seeds: list[int] | None = None, video_name: str | None = None) -> gym.vector.VectorEnv:
     """One environment per seed. They reset in the same step, and `Run` passes the seeds to their first `reset`."""
-    thunks = [lambda: make_env(args)] * len(seeds or range(args.num_envs))
-    return recorded(gym.vector.SyncVectorEnv(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP), video_name)
+    thunks = [lambda: own.Adapted(make_env(args), masks=args.action_masks)] * len(seeds or range(args.num_envs))
+    return recorded(own.SyncVectorEnv(thunks), video_name)
 
 
 def orthogonal(layer: Any, gain: float = 2**0.5) -> Any:
@@ -182,7 +189,7 @@ def head(inputs: int, outputs: int, gain: float) -> nn.Linear:
 
 def mlp(inputs: int, outputs: int, gain: float) -> nn.Module:
     first, second = orthogonal(nn.Linear(inputs, 64)), orthogonal(nn.Linear(64, 64))
-    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), head(64, outputs, gain))
+    return Mlp(first, nn.Tanh(), second, nn.Tanh(), head(64, outputs, gain))
 
 
 def cnn(depth: int, height: int, width: int) -> nn.Module:
@@ -198,45 +205,48 @@ def cnn(depth: int, height: int, width: int) -> nn.Module:
 
 
 class Agent(nn.Module):
-    def __init__(self, envs: Any) -> None:
+    def __init__(self, envs: Any, norm_obs: bool = True, detect_images: bool = True) -> None:
         super().__init__()
-        shape, actions = envs.single_observation_space.shape, int(envs.single_action_space.n)
-        self.is_picture = is_picture(envs.single_observation_space)
-        self.colours_last = len(shape) == 3 and shape[2] <= shape[0]  # the shorter end is taken for the channels
-        self.network: nn.Module = nn.Identity()
-        if self.is_picture:
-            self.network = cnn(*self.pictures(torch.zeros(1, *shape)).shape[1:])
-            self.critic: nn.Module = head(512, 1, gain=1)
-            self.actor: nn.Module = head(512, actions, gain=0.01)
-        else:
-            self.critic, self.actor = mlp(shape[0], 1, gain=1), mlp(shape[0], actions, gain=0.01)
+        # An input for each image, and one for all other numbers. Each keeps its own running statistics.
+        inputs = observations.inputs(envs.single_observation_space, norm_obs, detect_images)
+        encoders = [cnn(*one.shape) if one.is_image else nn.Identity() for one in inputs]
+        features = sum(512 if one.is_image else one.shape[0] for one in inputs)
+        self.input, self.network = inputs[0], encoders[0]
+        self.others = nn.ModuleList(map(nn.Sequential, inputs[1:], encoders[1:]))
+
+        # The logits of several choices are a table, with a row for each. A shorter row is padded.
+        exists = torch.from_numpy(actions.existing(envs.single_action_space))
+        self.logits_shape = [-1, *exists.shape]
+        self.exists = nn.Buffer(exists, persistent=False) if exists.dim() > 1 else None
+        top = head if self.input.is_image and not self.others else mlp
+        self.critic, self.actor = top(features, 1, gain=1), top(features, exists.numel(), gain=0.01)
         channels_last(self)
 
-    def pictures(self, obs: Tensor) -> Tensor:
-        """Images of any layout, as (n, channels, height, width) from 0 to 1."""
-        if obs.dim() == 3:
-            return obs.unsqueeze(1) / 255
-        return (obs.permute(0, 3, 1, 2) if self.colours_last else obs) / 255
-
-    def forward(self, obs: Tensor, with_value: bool = True) -> tuple[Tensor, Tensor]:
-        """The log-probability of each action, and the value, which acting skips."""
-        hidden = self.network(self.pictures(obs)) if self.is_picture else obs.float()
-        log_probs = self.actor(hidden).log_softmax(1)
-        return log_probs, self.critic(hidden).squeeze(1) if with_value else log_probs.new_empty(0)
+    def forward(self, obs: Tensor, with_value: bool = True, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The log-probability of each action, and the value, which acting skips. `masks` is true where one is legal."""
+        hidden = self.network(self.input(obs))
+        for other in self.others:
+            hidden = torch.cat([hidden, other(obs)], 1)
+        logits = self.actor(hidden)
+        if self.exists is not None:
+            logits = torch.where(self.exists, logits.reshape(self.logits_shape), -math.inf)
+        if masks is not None:
+            logits = torch.where(masks, logits, -math.inf)
+        return logits.log_softmax(-1), self.critic(hidden).squeeze(1) if with_value else logits.new_empty(0)
 
 
 def make_network(args: Args, envs: gym.vector.VectorEnv) -> nn.Module:
-    return Agent(envs)
+    return Agent(envs, args.norm_obs, args.detect_images)
 
 
 def make_policy(args: Args, agent: nn.Module, seeds: list[int]) -> Policy:
-    """How evaluation and `enjoy` play: by sampling, with a random generator for each environment."""
+    """How evaluation and `enjoy` play. Sampling has a random generator for each environment."""
     rngs = [np.random.default_rng([seed, 1]) for seed in seeds]  # the environment itself uses `seed` alone
 
-    def policy(obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
-        log_probs = agent(obs)[0].cpu().numpy()
-        noise = [rngs[game].gumbel(size=log_probs.shape[1]) for game in games]
-        return (log_probs + noise).argmax(1)
+    def policy(obs: Tensor, games: np.ndarray, firsts: np.ndarray, masks: Tensor | None = None) -> np.ndarray:
+        log_probs = agent(obs, masks=masks)[0].cpu().numpy()
+        noise = 0 if args.eval_deterministic else [rngs[game].gumbel(size=log_probs.shape[1:]) for game in games]
+        return (log_probs + noise).argmax(-1)
 
     return policy
 
@@ -245,6 +255,7 @@ class Batch(NamedTuple):
     """Samples from a rollout, with the agent's outputs when it collected them."""
 
     obs: Tensor
+    masks: Tensor
     actions: Tensor
     log_probs: Tensor
     values: Tensor
@@ -252,13 +263,51 @@ class Batch(NamedTuple):
     returns: Tensor
 
 
+class RewardScaler:
+    """Divides rewards by the running standard deviation of the discounted return, then clips them to 10."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        self.gamma = gamma
+        self.returns = np.zeros(num_envs)
+        self.mean, self.var, self.count = 0.0, 1.0, 1e-4
+
+    def __call__(self, rewards: np.ndarray, dones: np.ndarray) -> np.ndarray:
+        """For a rollout of (steps, envs), or one step. Each step is scaled by the statistics up to that step."""
+        returns, variances = [], []
+        for reward, done in zip(*np.atleast_2d(rewards, dones), strict=True):
+            returns.append(self.gamma * self.returns + reward)
+            self.returns = np.where(done, 0, returns[-1])
+        everyone = distributed.concatenate(np.array(returns), axis=1)
+        for mean, var in zip(everyone.mean(1), everyone.var(1), strict=True):
+            self.count += everyone.shape[1]
+            share, shift = everyone.shape[1] / self.count, mean - self.mean
+            self.mean += share * shift
+            self.var = (1 - share) * self.var + share * var + share * (1 - share) * shift**2
+            variances.append([self.var])
+        return np.clip(rewards / np.sqrt(np.array(variances) + 1e-8), -10, 10).reshape(rewards.shape)
+
+    def state_dict(self) -> dict[str, float]:
+        """Without `returns`: a resumed run starts new episodes."""
+        return {"mean": self.mean, "var": self.var, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.mean, self.var, self.count = state["mean"], state["var"], state["count"]
+
+
+def log_prob_of(taken: Tensor, log_probs: Tensor) -> Tensor:
+    """The log-probability of each action taken. The choices within one action are independent."""
+    chosen = log_probs.gather(-1, taken.unsqueeze(-1))
+    return chosen.squeeze(1) if taken.dim() == 1 else chosen.sum((1, 2))
+
+
 def gae(rewards: Tensor, dones: Tensor, values: Tensor, last_value: Tensor, gamma: float, lam: float) -> Tensor:
     """Advantages of (steps, envs). `dones[t]` is 1 where step t ended an episode. `lam=1` gives plain returns."""
     discounts = gamma * (1 - dones)
     next_values = torch.cat([values[1:], last_value.unsqueeze(0)])
     advantages = rewards + discounts * next_values - values  # the TD errors, until the loop adds the later ones
+    rows, weights = advantages.unbind(), discounts.unbind()
     for t in reversed(range(len(rewards) - 1)):
-        advantages[t].addcmul_(discounts[t], advantages[t + 1], value=lam)
+        rows[t].addcmul_(weights[t], rows[t + 1], value=lam)
     return advantages
 
 
@@ -275,8 +324,8 @@ def normalize(advantages: Tensor) -> Tensor:
 
 def ppo_loss(agent: nn.Module, batch: Batch, clip_coef: Tensor, args: Args) -> dict[str, Tensor]:
     """The loss, and the statistics that are logged."""
-    all_log_probs, values = agent(batch.obs)
-    log_ratio = all_log_probs.gather(1, batch.actions.unsqueeze(1)).squeeze(1) - batch.log_probs
+    all_log_probs, values = agent(batch.obs, masks=batch.masks)
+    log_ratio = log_prob_of(batch.actions, all_log_probs) - batch.log_probs
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - clip_coef, 1 + clip_coef)
     policy_loss = -torch.minimum(ratio * batch.advantages, clipped_ratio * batch.advantages).mean()
@@ -287,7 +336,8 @@ def ppo_loss(agent: nn.Module, batch: Batch, clip_coef: Tensor, args: Args) -> d
         value_errors = torch.maximum(value_errors, (clipped_values - batch.returns).square())
     value_loss = 0.5 * value_errors.mean()
 
-    entropy = -(all_log_probs.exp() * all_log_probs).sum(1).mean()
+    entropy = -(all_log_probs.exp() * all_log_probs.clamp(min=-1e4)).sum() / len(values)  # a masked action has -inf
+    log_ratio, ratio = log_ratio.detach(), ratio.detach()
     return {
         "loss": policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy,
         "policy_loss": policy_loss,
@@ -321,39 +371,40 @@ def train(args: Args) -> dict[str, Any]:
         # Tensors, changed in place, so that a CUDA graph sees them anneal.
         learning_rate = torch.tensor(args.learning_rate, device=device)
         clip_coef = torch.tensor(args.clip_coef, device=device)
-        optimizer = torch.optim.Adam(parameters, learning_rate, eps=1e-5, **accelerator.adam_options)
-        run.start(total_steps, agent=agent, optimizer=optimizer)
+        optimizer = Adam(parameters, learning_rate, eps=1e-5, **accelerator.adam_options)
+        scaler = {"reward_scaler": RewardScaler(envs.num_envs, args.gamma)} if args.norm_reward else {}
+        run.start(total_steps, agent=agent, optimizer=optimizer, **scaler)
 
         @accelerator.capture
-        @accelerator.forward
-        @torch.no_grad()
-        def act(obs: Tensor, noise: Tensor) -> Tensor:
+        @accelerator.policy
+        def act(obs: Tensor, masks: Tensor | None, noise: Tensor) -> Tensor:
             """Sampling uses the Gumbel-max trick."""
-            return (agent(obs, with_value=False)[0] + noise).argmax(1)
+            return (agent(obs, with_value=False, masks=masks)[0] + noise).argmax(-1)
 
-        @accelerator.forward
+        @accelerator.autocast
         @torch.no_grad()
-        def assess(obs: Tensor) -> tuple[Tensor, Tensor]:
-            return agent(obs)
+        def assess(obs: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            return agent(obs, masks=masks)
 
-        loss_function = accelerator.forward(ppo_loss)
+        loss_function = accelerator.autocast(ppo_loss)
 
         @accelerator.capture
+        @accelerator.update
         def update(minibatch: Batch) -> dict[str, Tensor]:
             if args.norm_adv:
                 minibatch = minibatch._replace(advantages=normalize(minibatch.advantages))
             stats = loss_function(agent, minibatch, clip_coef, args)
-            optimizer.zero_grad()
-            stats["loss"].backward()
+            set_gradients(stats["loss"], optimizer)
             distributed.average_gradients(optimizer)
-            nn.utils.clip_grad_norm_(parameters, args.max_grad_norm, foreach=True)
+            clip_gradients(parameters, args.max_grad_norm)
             optimizer.step()
             return {name: value.detach() for name, value in stats.items()}
 
-        next_obs, _ = envs.reset()
-        shape = (args.num_steps, envs.num_envs)
+        next_obs, infos = envs.reset()
+        shape, options = (args.num_steps, envs.num_envs), actions.existing(envs.single_action_space).shape
         obs = np.zeros((args.num_steps + 1, *next_obs.shape), next_obs.dtype)
-        actions, rewards, dones = np.zeros(shape, np.int64), np.zeros(shape, np.float32), np.zeros(shape, np.float32)
+        masks = np.ones((*obs.shape[:2], *options), bool)
+        chosen = np.zeros((*shape, *options[:-1]), np.int64)
 
         count = run.count
         while count.global_step < total_steps:
@@ -363,35 +414,38 @@ def train(args: Args) -> dict[str, Any]:
             clip_coef.fill_(args.clip_coef * (remaining if args.anneal_clip else 1))
 
             # Collect a rollout. That needs the policy alone.
-            noise = -torch.empty(*shape, int(envs.single_action_space.n), device=device).exponential_().log()
+            noise = -torch.empty(*shape, *options, device=device).exponential_().clamp(min=1e-30).log()
+            rewards, dones, final_values = np.zeros((3, *shape), np.float32)
             for t in range(args.num_steps):
-                obs[t] = next_obs
-                actions[t] = act(accelerator.tensor(next_obs), noise[t]).cpu().numpy()
+                legal = action_masks(infos)
+                obs[t], masks[t] = next_obs, True if legal is None else legal
+                chosen[t] = act(next_obs, legal, noise[t]).cpu().numpy()
                 run.lap("acting")
 
-                next_obs, rewards[t], terminations, truncations, infos = envs.step(actions[t].copy())
+                next_obs, rewards[t], terminations, truncations, infos = envs.step(chosen[t].copy())
                 dones[t] = terminations | truncations
                 if ended := np.count_nonzero(dones[t]):
-                    is_logged = len(finished_episodes(infos)) == ended
+                    is_logged, cut = len(finished_episodes(infos)) == ended, truncations & ~terminations
                     require(is_logged, "a wrapper that ends episodes has to come before RecordEpisodeStatistics")
-                cut = truncations & ~terminations
-                if cut.any():  # truncated by a time limit, so bootstrap from the final observation
-                    last = np.stack([infos["final_obs"][i] if cut[i] else next_obs[i] for i in range(len(cut))])
-                    rewards[t] += args.gamma * cut * assess(accelerator.tensor(last.astype(obs.dtype)))[1].cpu().numpy()
+                    if cut.any():  # truncated by a time limit, so bootstrap from the final observation
+                        last = accelerator.tensor(np.stack(infos["final_obs"][cut]).astype(obs.dtype))
+                        final_values[t, cut] = assess(last)[1].cpu().numpy()
                 count.global_step += args.num_envs
                 run.lap("environments")
                 run.log_episodes(infos)
             obs[-1] = next_obs
 
             # Compute its values, and estimate advantages.
-            seen, taken, earned, over = accelerator.tensors((obs, actions, rewards, dones))
-            outputs = zip(*map(assess, seen.flatten(0, 1).split(1024)), strict=True)  # in parts, to bound the memory
-            log_probs, values = (torch.cat(x).unflatten(0, (-1, envs.num_envs)) for x in outputs)
-            log_probs = log_probs[:-1].gather(2, taken.unsqueeze(2)).squeeze(2)
-            values, last_value = values[:-1], values[-1]
+            scaled = scaler["reward_scaler"](rewards, dones) if scaler else rewards
+            targets = (scaled + args.gamma * final_values).astype(np.float32)
+            seen, allowed, taken, earned, over = accelerator.tensors((obs, masks, chosen, targets, dones))
+            in_parts = (x.flatten(0, 1).split(1024) for x in (seen, allowed))  # to bound the memory
+            log_probs, values = map(torch.cat, zip(*map(assess, *in_parts), strict=True))
+            values, last_value = values.view(-1, envs.num_envs)[:-1], values[-envs.num_envs :]
+            log_probs = log_prob_of(taken.flatten(0, 1), log_probs[: -envs.num_envs]).view(shape)
             advantages = gae(earned, over, values, last_value, args.gamma, args.gae_lambda if args.gae else 1)
-            returns = advantages + values
-            batch = Batch(*(x.flatten(0, 1) for x in (seen[:-1], taken, log_probs, values, advantages, returns)))
+            columns = seen[:-1], allowed[:-1], taken, log_probs, values, advantages, advantages + values
+            batch = Batch(*(x.flatten(0, 1) for x in columns))
 
             # Learn from it for a few epochs.
             clipfracs = []
@@ -404,6 +458,9 @@ def train(args: Args) -> dict[str, Any]:
                     run.lap("learning")
                 if args.target_kl is not None and distributed.mean(stats["approx_kl"]) > args.target_kl:
                     break
+
+            # Only now do the statistics move, so that the loss saw observations as the policy did when it acted.
+            observations.update_statistics(agent, batch.obs)
 
             stats["clipfrac"] = torch.stack(clipfracs).mean()
             metrics = {f"losses/{name}": float(distributed.mean(value)) for name, value in stats.items()}

@@ -428,7 +428,7 @@ def ppo_loss(agent: nn.Module, batch: Batch, memory: Tensor, clip_coef: Tensor, 
         value_errors = torch.maximum(value_errors, (clipped_values - batch.returns).square())
     value_loss = 0.5 * value_errors.mean()
 
-    entropy = -(all_log_probs.exp() * all_log_probs).sum(1).mean()
+    entropy = -(all_log_probs.exp() * all_log_probs.clamp(min=-1e4)).sum(1).mean()  # a masked action has -inf
     return {
         "loss": policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy,
         "policy_loss": policy_loss,

@@ -1,6 +1,7 @@
-"""Stable-Baselines3 on the environments, networks, batch sizes and updates per step of our scripts."""
+"""Stable-Baselines3, or SBX, on the environments, networks, batch sizes and updates per step of our scripts."""
 
 import argparse
+import importlib
 import json
 import time
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -108,15 +109,17 @@ def make_ppo(options: argparse.Namespace) -> BaseAlgorithm:
     """Its default networks are ours for Atari and for vectors. On Procgen it gets our IMPALA network."""
     script = scripts.load(SCRIPTS[options.algorithm])
     args, policy, network = script.Args(), "CnnPolicy", {}
-    if options.algorithm == "ppo_gym":
-        policy, envs = "MlpPolicy", make_vec_env(args.env_id, args.num_envs)
-        torch.set_num_threads(1)  # as ppo.py does
+    if hasattr(args, "norm_obs"):
+        policy, envs = "MlpPolicy", VecNormalize(make_vec_env(args.env_id, args.num_envs), gamma=args.gamma)
+        torch.set_num_threads(1)  # as our scripts do
     else:
         envs = PoolVecEnv(pool := script.make_envs(args))
     if options.algorithm == "ppo":
         envs = VecNormalize(envs, norm_obs=False, gamma=args.gamma)
         network = {"features_extractor_class": Impala, "features_extractor_kwargs": {"envs": pool}, "net_arch": []}
-    return PPO(
+    if options.library == "sbx":  # which cannot clip the value loss
+        network = {"net_arch": [64, 64]}
+    return importlib.import_module(options.library).PPO(
         policy,
         envs,
         learning_rate=args.learning_rate,
@@ -125,9 +128,23 @@ def make_ppo(options: argparse.Namespace) -> BaseAlgorithm:
         n_epochs=args.update_epochs,
         gamma=args.gamma,
         clip_range=args.clip_coef,
-        clip_range_vf=args.clip_coef,
+        clip_range_vf=None if options.library == "sbx" else args.clip_coef,
         ent_coef=args.ent_coef,
         policy_kwargs=network,
+        device=options.device,
+    )
+
+
+def make_sac(options: argparse.Namespace) -> BaseAlgorithm:
+    """It updates the actor once at every step, where ours does twice at every second one."""
+    args = scripts.load(SCRIPTS["sac"]).Args()
+    return importlib.import_module(options.library).SAC(
+        "MlpPolicy",
+        make_vec_env(args.env_id, args.num_envs),
+        learning_rate=args.policy_lr,
+        buffer_size=options.buffer_size,
+        learning_starts=options.learning_starts,
+        batch_size=args.batch_size,
         device=options.device,
     )
 
@@ -136,16 +153,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithm")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--library", choices=["stable_baselines3", "sbx"], default="stable_baselines3")
     parser.add_argument("--out", type=Path)
     for name in ("--total-timesteps", "--window", "--learning-starts", "--buffer-size"):
         parser.add_argument(name, type=int)
     options = parser.parse_args()
 
     torch.backends.cuda.matmul.allow_tf32 = True  # as in our scripts on CUDA
-    model = make_dqn(options) if options.algorithm == "dqn" else make_ppo(options)
+    model: Any = {"dqn": make_dqn, "sac": make_sac}.get(options.algorithm, make_ppo)(options)
     clock = Clock(options.window)
     model.learn(options.total_timesteps, callback=clock)
-    minibatches = model.n_envs * model.n_steps // model.batch_size if isinstance(model, PPO) else 1  # PPO counts epochs
+    minibatches = (
+        model.n_envs * model.n_steps // model.batch_size if "ppo" in options.algorithm else 1
+    )  # PPO counts epochs
     updates = model._n_updates * minibatches  # noqa: SLF001 (it has no public count)
     options.out.write_text(json.dumps({"marks": clock.marks, "gradient_steps": updates}))
 

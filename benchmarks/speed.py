@@ -1,6 +1,7 @@
 """Our scripts and Stable-Baselines3, in turn, on the same work. docs/performance.md explains the method."""
 
 import argparse
+import importlib.util
 import json
 import math
 import shlex
@@ -17,7 +18,8 @@ from benchmarks import measure, scripts
 from cleanrl_utils import config
 from cleanrl_utils.system import files, markdown
 
-PEERS = ("dqn", "ppo", "ppo_atari", "ppo_gym")  # the algorithms that Stable-Baselines3 has
+SMALL = ("ppo_gym", "ppo_continuous", "sac")  # networks, which are also timed compiled and beside SBX
+PEERS = ("dqn", "ppo", "ppo_atari", *SMALL)  # the algorithms that Stable-Baselines3 has
 SCRIPTS = cleanrl_utils.SCRIPTS | {"der": "rainbow_atari"}
 GRAPHS = ["--cuda-graphs"]
 FASTEST = [*GRAPHS, "--compile", "--precision", "bf16"]
@@ -47,7 +49,7 @@ class Workload:
         if not self.learning_starts:
             args = scripts.load(SCRIPTS[self.algorithm]).Args()
             return self.total * args.num_minibatches // (args.num_envs * args.num_steps) * args.update_epochs
-        return (self.total - self.learning_starts) // (1 if self.algorithm == "der" else 4)
+        return (self.total - self.learning_starts) // (1 if self.algorithm in ("der", "sac") else 4)
 
     @property
     def flags(self) -> list[object]:
@@ -83,7 +85,7 @@ class Contender:
             folder = Path(temporary)
             if self.is_peer:
                 command = ["-m", "benchmarks.sb3_peer", work.algorithm, "--window", work.window, "--device", device]
-                command += ["--out", folder / "summary.json"]
+                command += ["--out", folder / "summary.json", *self.flags]
             else:
                 command = [*our_command(work), *self.flags, "--cuda", device == "cuda", "--run-dir", folder]
             started, memory = measure.execute([*command, *work.flags], self.checkout)
@@ -131,10 +133,14 @@ def contenders(algorithm: str, args: argparse.Namespace) -> list[Contender]:
     found = [Contender("onefile-rl")]
     if args.device == "cuda":
         found += [Contender(" ".join(flags), flags) for flags in (GRAPHS, FASTEST)]
+    elif algorithm in SMALL:
+        found.append(Contender("--compile", ["--compile"]))
     if args.against:
         found.append(Contender(args.against.name, checkout=args.against))
     if algorithm in PEERS and not args.no_peers:
         found.append(Contender("Stable-Baselines3", is_peer=True))
+    if algorithm in SMALL and not args.no_peers and importlib.util.find_spec("sbx"):
+        found.append(Contender("SBX", ["--library", "sbx"], is_peer=True))
     return found
 
 
@@ -143,7 +149,7 @@ def main() -> None:
     parser.add_argument("--algorithms", nargs="+", choices=list(SCRIPTS), default=list(SCRIPTS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default: 3)")
-    parser.add_argument("--no-peers", action="store_true", help="leave Stable-Baselines3 out")
+    parser.add_argument("--no-peers", action="store_true", help="leave Stable-Baselines3 and SBX out")
     parser.add_argument("--against", type=Path, metavar="DIR", help="also time another checkout of this project")
     parser.add_argument("--out", type=Path, help="also write the table to this file")
     args = parser.parse_args()

@@ -19,6 +19,8 @@ SCRIPTS = {
     "ppo_lstm": "ppo_procgen_lstm",
     "ppo_atari": "ppo_atari",
     "ppo_gym": "ppo",
+    "ppo_continuous": "ppo_continuous_action",
+    "sac": "sac_continuous_action",
 }
 
 

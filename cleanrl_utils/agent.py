@@ -233,7 +233,7 @@ class _OwnModules:
 
 def _make_args(args_class: type, model: Model, given: dict[str, Any]) -> Any:
     """The script's `Args`: its defaults, then the model's flags, then the given ones."""
-    flags = migrations.FLAGS | model.flags
+    flags = migrations.playing_flags(model.algorithm, model.flags)
     if given.get("distribution_mode") == "exploration" or given.get("num_levels") == 0:
         flags |= {"num_levels": 0, "start_level": 0}  # Procgen then takes no range of levels, whatever the run had
     flags |= given

@@ -27,7 +27,7 @@ FREE_FLAGS = frozenset(
     {"cuda", "torch_deterministic", "precision", "compile", "cuda_graphs"}
     | {"exp_name", "track", "wandb_project_name", "wandb_entity", "capture_video", "log_every"}
     | {"save_model", "save_every", "upload_model", "public", "hf_entity", "eval_every", "eval_episodes", "eval_epsilon"}
-    | {"run_dir", "resume", "checkpoint_minutes"}
+    | {"eval_deterministic", "run_dir", "resume", "checkpoint_minutes"}
 )
 
 
@@ -143,8 +143,7 @@ def with_saved_flags(args: T, keep: Collection[str] | None = None) -> T:
 
 
 def _saved_flags(config: dict[str, Any]) -> Flags:
-    """The flags in a `config.json`. Before `--grey-first` existed, it was off on the gymnasium back end only."""
-    return (migrations.FLAGS if config["args"].get("env_backend") == "gymnasium" else {}) | config["args"]
+    return migrations.training_flags(config["algorithm"], config["args"])
 
 
 def require_same_experiment(folder: Path, config: dict[str, Any], args: Any, algorithm: str) -> None:

@@ -1,8 +1,43 @@
-"""Faster layers and layouts. They compute what the plain ones do, and save the same state dict."""
+"""Layers for any script: running normalisation, and faster forms of plain layers, with the same state dicts."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from cleanrl_utils import distributed
+
+
+class RunningNorm(nn.Module):
+    """Standardises by the mean and variance of all that `update` has been given, then clips to 10.
+
+    The statistics are buffers, so they are saved and exported with the network. `forward` never changes them.
+    A size of 1 in `shape` is pooled: (channels, 1, 1) keeps one mean for each channel of an image.
+    """
+
+    mean: Tensor
+    std: Tensor
+    count: Tensor
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("std", torch.ones(shape))
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ((input - self.mean) / self.std).clamp(-10, 10)
+
+    @torch.no_grad()
+    def update(self, batch: Tensor) -> None:
+        """Merge in a batch, by Chan's formula. Under torchrun every rank calls it, with a batch of the same size."""
+        pooled = [0, *(axis + 1 for axis, size in enumerate(self.mean.shape) if size == 1)]
+        var, own_mean = (x[0] for x in torch.var_mean(batch.double(), pooled, correction=0, keepdim=True))
+        mean = distributed.mean(own_mean)
+        var = distributed.mean(var + (own_mean - mean).square()) + 1e-8
+        self.count += len(batch) * distributed.size()
+        share, shift = len(batch) * distributed.size() / self.count.double(), mean - self.mean
+        self.std.copy_(((1 - share) * (self.std.double().square() + share * shift.square()) + share * var).sqrt())
+        self.mean += share * shift
 
 
 class Float32Linear(nn.Linear):
@@ -15,6 +50,54 @@ class Float32Linear(nn.Linear):
             return F.linear(input.float(), self.weight, self.bias)
         with torch.autocast(input.device.type, enabled=False):
             return F.linear(input.float(), self.weight, self.bias)
+
+
+class Mlp(nn.Sequential):
+    """An `nn.Sequential` that applies its linear layers and activations without a module call, which takes longer.
+
+    Any other layer is called as usual, and so is one with a hook.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and input.is_cpu and not torch.is_autocast_enabled("cpu"):
+            return self._directly(input)
+        for layer in self:
+            input = layer(input)
+        return input
+
+    @torch.jit.unused
+    def _directly(self, input: Tensor) -> Tensor:
+        for layer in self:
+            kind, own = type(layer), vars(layer)
+            if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"]:
+                input = layer(input)
+            elif kind is nn.Linear or kind is Float32Linear:
+                input = F.linear(input, own["_parameters"]["weight"], own["_parameters"]["bias"])
+            else:
+                input = input.tanh() if kind is nn.Tanh else input.relu() if kind is nn.ReLU else layer(input)
+        return input
+
+
+class ParallelLinear(nn.Module):
+    """`count` independent linear layers as one batched product, each initialised as an `nn.Linear` is.
+
+    It takes (count, n, inputs), or (n, inputs) for all alike, and gives (count, n, outputs).
+    """
+
+    def __init__(self, count: int, inputs: int, outputs: int, in_float32: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
+        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
+        self.in_float32 = in_float32  # as `Float32Linear`
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if input.dim() == 2:
+            input = input.expand(weight.shape[0], -1, -1)
+        if self.in_float32 and not torch.jit.is_scripting() and torch.is_autocast_enabled(input.device.type):
+            with torch.autocast(input.device.type, enabled=False):
+                return torch.baddbmm(self.bias, input.float(), weight)
+        return torch.baddbmm(self.bias, input, weight)
 
 
 class WideLinear(nn.Linear):

@@ -78,26 +78,24 @@ class Ring(Chunked):
         return items.cpu().numpy() if isinstance(items, torch.Tensor) else items
 
 
-class FrameRing(Ring):
-    """A ring of uint8 images, on `device` if they fit there and otherwise in host memory."""
+class TensorRing(Ring):
+    """A ring whose items are read as tensors. It is on `device` if it fits there, and otherwise in host memory."""
 
-    def __init__(self, capacity: int, shape: tuple[int, ...], device: torch.device) -> None:
-        super().__init__(0, np.dtype((np.uint8, shape)))
+    def __init__(self, capacity: int, shape: tuple[int, ...], device: torch.device, dtype: Any = np.float32) -> None:
+        super().__init__(0, np.dtype((dtype, shape)))
         self.capacity = capacity
-        self.data = gpu.frame_buffer((capacity, *shape), np.uint8, device)
+        self.data = gpu.frame_buffer((capacity, *shape), dtype, device)
         self.device = gpu.HOST if gpu.on_host(self.data) else device
-        self._for_cpu = device == gpu.HOST
-        self._confirmed = 0
 
     @property
     def history(self) -> object:
-        """It stays equal while frames are only appended, so a checkpoint can keep its chunks without reading them."""
+        """It stays equal while items are only appended, so a checkpoint can keep its chunks without reading them."""
         edits_in_place = self.data._version  # noqa: SLF001 (torch's count, which has no public name)
         jumps_of_count = self.count - self._appended
         return weakref.ref(self), edits_in_place, jumps_of_count
 
     def upload(self, images: np.ndarray) -> torch.Tensor:
-        """`images` as a tensor on the device that holds the frames."""
+        """`images` as a tensor on the device that holds the items."""
         return gpu.upload(images, self.device)
 
     def __getitem__(self, ids: np.ndarray) -> torch.Tensor:
@@ -108,6 +106,15 @@ class FrameRing(Ring):
 
     def _put(self, slot: int, items: Any) -> None:
         gpu.upload(items, self.device, self.data.data[slot : slot + len(items)])  # `.data` keeps `history` as it is
+
+
+class FrameRing(TensorRing):
+    """A ring of uint8 images."""
+
+    def __init__(self, capacity: int, shape: tuple[int, ...], device: torch.device) -> None:
+        super().__init__(capacity, shape, device, np.uint8)
+        self._for_cpu = device == gpu.HOST
+        self._confirmed = 0
 
     def stacks(self, ids: np.ndarray) -> Any:
         """`self[ids]` for grey frames and ids of (n, depth), or of (batches, n, depth).

@@ -10,6 +10,7 @@ The last three are shortcuts that do not suit every edit of a script. Each tries
 """
 
 import functools
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -114,9 +115,30 @@ class Accelerator:
 
     def forward(self, function: F) -> F:
         """Wrap a forward pass (a policy or a loss) in `--precision` and `--compile`."""
-        if self.precision == "bf16":
-            function = _in_bf16(function, self.device.type)
+        function = self.autocast(function)
         return cast(F, torch.compile(function, dynamic=False)) if self.compiles else function
+
+    def autocast(self, function: F) -> F:
+        """Wrap a forward pass in `--precision` alone: inside `update`, or where compiling would not repay its time."""
+        return _in_bf16(function, self.device.type) if self.precision == "bf16" else function
+
+    def policy(self, function: F) -> F:
+        """Wrap a small network's acting, without gradients. A CPU does not compile it: the call would cost more."""
+        return cast(F, torch.no_grad()(self.forward(function) if self.is_gpu else self.autocast(function)))
+
+    def update(self, function: F) -> F:
+        """Wrap a whole gradient step in `--compile`: its loss, and the calls of `optimizers` that follow."""
+        if not self.compiles:
+            return function
+        torch._dynamo.config.trace_autograd_ops = True  # noqa: SLF001 (its documented place)
+        compiled = torch.compile(function, dynamic=False)
+        versions = itertools.chain([function], itertools.repeat(compiled))  # the first step makes the optimiser's state
+
+        @functools.wraps(function)
+        def step(*inputs: Any) -> Any:
+            return next(versions)(*inputs)
+
+        return cast(F, step)
 
     def in_pieces(self, function: F, size: int = MICRO_BATCH, steps: int = 0) -> F:
         """Wrap a loss of large batches, which a CPU then takes in micro-batches of up to `size` samples, one per core.

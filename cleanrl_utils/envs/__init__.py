@@ -5,7 +5,8 @@ Scripts work with Gymnasium vector environments that follow two conventions:
 - They reset in the same step: where an episode ends, `step` returns the first observation of the next one.
 - They report the raw return and the length of each finished episode in `infos["episode"]`.
 
-`ids` says what an `--env-id` means. `atari`, `procgen` and `own` each make one kind of environment.
+`ids` says what an `--env-id` means. `atari`, `procgen` and `own` each make one kind of environment, and `own` adapts
+spaces with `observations` and `actions`.
 """
 
 from typing import Any, Self
@@ -16,6 +17,8 @@ from gymnasium.vector.utils import batch_space
 
 from cleanrl_utils.errors import require
 from cleanrl_utils.system import machine
+
+ILLEGAL = "illegal_actions"  # a key of `infos`; a vector environment fills in zeros for a member that gives none
 
 
 def episode_reports(infos: dict[str, Any]) -> list[tuple[int, float, int]]:
@@ -31,6 +34,11 @@ def episode_reports(infos: dict[str, Any]) -> list[tuple[int, float, int]]:
 def finished_episodes(infos: dict[str, Any]) -> list[tuple[float, int]]:
     """The return and length of each episode that a vector step finished."""
     return [report[1:] for report in episode_reports(infos)]
+
+
+def action_masks(infos: dict[str, Any]) -> np.ndarray | None:
+    """Which actions are legal for each environment's next step, or None if no environment says."""
+    return ~infos[ILLEGAL] if ILLEGAL in infos else None
 
 
 def require_frames(envs: Any) -> None:

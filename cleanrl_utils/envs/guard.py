@@ -21,17 +21,18 @@ def guarded(envs: Any, env_id: str, stops_at_once: bool = True) -> Any:
         def call(*inputs: Any, **options: Any) -> Any:
             try:
                 result = call_env(method, *inputs, **options)
-            except (Stopped, UsageError):
+            except (Stopped, UsageError, EnvironmentFailed):
                 raise
             except (Exception, SystemExit) as error:
                 traceback.print_exception(error)
                 cause = f"{type(error).__name__}: {first_line(error)}"
                 raise EnvironmentFailed(f"the environment {env_id} failed in {name} ({cause})") from error
             obs = result[0]
-            if isinstance(obs, np.ndarray) and obs.dtype.kind == "f" and np.isnan(obs).any():
-                raise EnvironmentFailed(f"the environment {env_id} gave an observation with NaN in {name}")
+            if isinstance(obs, np.ndarray) and obs.dtype.kind == "f" and not np.isfinite(obs).all():
+                value = "NaN" if np.isnan(obs).any() else "infinity"
+                raise EnvironmentFailed(f"the environment {env_id} gave an observation with {value} in {name}")
             if name == "step" and isinstance(result[1], np.ndarray) and not np.isfinite(result[1]).all():
-                raise EnvironmentFailed(f"the environment {env_id} gave a reward that is not finite")
+                raise EnvironmentFailed(f"the environment {env_id} gave a reward that is not finite: {result[1]}")
             return result
 
         return call

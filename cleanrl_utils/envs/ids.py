@@ -52,7 +52,7 @@ OTHER = Suite(
     has_lives=False,
     scale="",
     limit="time limit",
-    scripts="ppo.py",
+    scripts="ppo.py, ppo_continuous_action.py or sac_continuous_action.py",
 )
 
 PROCGEN_GAMES = (
@@ -109,7 +109,11 @@ def identify(env_id: str) -> tuple[Suite, str]:
     name = re.sub(r"^(?:procgen:)?procgen-(\w+)-v0$", r"\1", env_id.lower())
     if name in PROCGEN_GAMES:
         return PROCGEN, name
-    rom = _atari_roms().get(_split_atari(env_id)[0])
+    game, form = _split_atari(env_id)
+    rom = _atari_roms().get(game)
+    if rom and re.fullmatch(r"\*-v(?!5$)\d+", form):  # Blackjack-v1 is no Atari game, though ALE/Blackjack-v5 is
+        spec = gym.registry.get(f"{AtariGame(rom, 0).name}{form[1:]}")
+        rom = rom if spec and "ale_py" in str(spec.entry_point) else None
     return (ATARI, rom) if rom else (OTHER, env_id)
 
 

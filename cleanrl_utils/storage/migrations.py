@@ -2,8 +2,8 @@
 
 from typing import Any
 
-# A model from before one of these flags existed was trained with this value, which is not the flag's default.
-FLAGS = {"grey_first": False}
+# A run of ppo.py from before one of these flags existed was trained with this value, which is not its default.
+_PPO_FLAGS = {"norm_obs": False, "norm_reward": False, "action_masks": False, "detect_images": False}
 
 # The scripts of release 5925741 had no `make_network`. These names held the code that played a model.
 FIRST_NAMES = ("QNetwork", "make_env", "Agent", "make_envs")
@@ -20,6 +20,17 @@ PLAYERS = {
     *("07b7a9ab947f9cb9", "0c63ccace7b281aa", "d9e61732e19da462", "7c758f4a9f91ca48"),  # 6ef6d37
     *("f24e88ed4f01d3a9", "5d23a1be6e63a59e", "575857890af7e437"),
 }
+
+
+def training_flags(algorithm: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """Stored flags, with what later ones were in effect. `--grey-first` was off on the gymnasium back end only."""
+    former = {"grey_first": False} if flags.get("env_backend") == "gymnasium" else {}
+    return former | (_PPO_FLAGS if algorithm == "ppo_gym" else {}) | flags
+
+
+def playing_flags(algorithm: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """The same for evaluation, which is always on the gymnasium back end."""
+    return {"grey_first": False} | training_flags(algorithm, flags)
 
 
 def is_output(config: dict[str, Any], name: str) -> bool:

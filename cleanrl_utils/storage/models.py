@@ -24,7 +24,7 @@ from cleanrl_utils.storage import checkpoint, layout, migrations, plain_state, s
 from cleanrl_utils.system import console, files
 
 WITHHELD = "<withheld>"  # in an upload, in place of a flag that is not fit to publish
-EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon")  # a resume may change them, so a snapshot carries its own
+EVALUATION_FLAGS = ("eval_episodes", "eval_epsilon", "eval_deterministic")  # a snapshot carries its own
 _COMPILED = "_orig_mod."  # the prefix that `torch.compile(module)` adds to names
 
 
