@@ -14,7 +14,7 @@ install: $(READY)
 # pip would compile on one core, with the libraries' tests. Some files are for another Python, and do not compile.
 $(READY): pyproject.toml constraints.txt cleanrl_utils/__init__.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,mujoco]'
 	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	@$(BIN)/python -c 'from cleanrl_utils.accelerate import gpu; print(gpu.verdict())'
 	touch $@

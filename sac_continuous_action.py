@@ -182,8 +182,8 @@ class Critics(nn.Module):
 
     def forward(self, obs: Tensor, squashed: Tensor) -> Tensor:
         """Values of (critics, n), for actions from -1 to 1."""
-        hidden = self.fc2(self.fc1(torch.cat([obs, squashed], 1)).relu_()).relu_()
-        return self.fc3(hidden).squeeze(2)
+        hidden = self.fc2(self.fc1(torch.cat([obs.T, squashed.T])).relu_()).relu_()
+        return self.fc3(hidden).squeeze(1)
 
 
 class Agent(nn.Module):

@@ -81,13 +81,14 @@ class Mlp(nn.Sequential):
 class ParallelLinear(nn.Module):
     """`count` independent linear layers as one batched product, each initialised as an `nn.Linear` is.
 
-    It takes (count, n, inputs), or (n, inputs) for all alike, and gives (count, n, outputs).
+    Samples are columns, which a CPU multiplies faster by a thin layer: it takes (count, inputs, n), or (inputs, n) for
+    all alike, and gives (count, outputs, n).
     """
 
     def __init__(self, count: int, inputs: int, outputs: int, in_float32: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
-        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-(inputs**-0.5), inputs**-0.5))
+        self.weight = nn.Parameter(torch.empty(count, outputs, inputs).uniform_(-(inputs**-0.5), inputs**-0.5))
+        self.bias = nn.Parameter(torch.empty(count, outputs, 1).uniform_(-(inputs**-0.5), inputs**-0.5))
         self.in_float32 = in_float32  # as `Float32Linear`
 
     def forward(self, input: Tensor) -> Tensor:
@@ -96,8 +97,8 @@ class ParallelLinear(nn.Module):
             input = input.expand(weight.shape[0], -1, -1)
         if self.in_float32 and not torch.jit.is_scripting() and torch.is_autocast_enabled(input.device.type):
             with torch.autocast(input.device.type, enabled=False):
-                return torch.baddbmm(self.bias, input.float(), weight)
-        return torch.baddbmm(self.bias, input, weight)
+                return torch.baddbmm(self.bias, weight, input.float())
+        return torch.baddbmm(self.bias, weight, input)
 
 
 class WideLinear(nn.Linear):

@@ -58,7 +58,7 @@ def _checked_array(space: Any, given: np.ndarray) -> Any:
     array = given.astype(space.dtype)
     if given.dtype != array.dtype and array.dtype.kind != "f" and (lost := given[given != array]).size:
         raise ValueError(f"the {given.dtype} value {lost[0]} where its space holds {space.dtype}")
-    if not isinstance(space, spaces.Box) and array not in space:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and array not in space:
         raise ValueError(f"{array}, which is outside {space}")
     return array if array.ndim or isinstance(space, spaces.Box) else array[()]
 

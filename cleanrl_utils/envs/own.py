@@ -17,7 +17,7 @@ import numpy as np
 
 from cleanrl_utils.envs import ILLEGAL, actions, ids, observations, unwrap
 from cleanrl_utils.errors import EnvironmentFailed, UsageError, require
-from cleanrl_utils.system.console import first_line
+from cleanrl_utils.system.console import first_line, say
 
 _LEAVE_PLAY_ALONE = (
     gym.RewardWrapper,
@@ -57,22 +57,33 @@ def make_game(env_id: str, env_kwargs: str = "{}", render: bool = True, ignore: 
 
 
 def _make(env_id: str, options: dict[str, Any]) -> Any:
+    if "envs.mujoco" in str(getattr(gym.registry.get(env_id), "entry_point", "")):
+        _prepare_mujoco(env_id)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # published results are on the older versions
             return gym.make(env_id, **options)
     except (gym.error.Error, ImportError, TypeError) as error:
-        cause, advice = first_line(error), "The id of your own environment starts with its module: my_game:MyGame-v0."
-        if "mujoco" in cause.lower() and isinstance(error, gym.error.DependencyNotInstalled):
-            cause, advice = "MuJoCo is not installed.", "In the clone, run `pip install '.[mujoco]'`."
-        raise UsageError(f"--env-id {env_id} cannot be made: {cause}\n{advice}") from None
+        raise UsageError(
+            f"--env-id {env_id} cannot be made: {first_line(error)}\n"
+            "The id of your own environment starts with its module, as in my_game:MyGame-v0."
+        ) from None
     except Exception as error:
         error.add_note(f"If {env_id} can be open only once at a time, pass --num-envs 1, and no --eval-every.")
         raise
 
 
+def _prepare_mujoco(env_id: str) -> None:
+    """MuJoCo would append its warnings to a file in the current folder, and warns of Gymnasium's own models."""
+    try:
+        import mujoco
+    except ImportError:
+        raise UsageError(f"--env-id {env_id} needs MuJoCo; in the clone, run: pip install '.[mujoco]'") from None
+    mujoco.set_mju_user_warning(lambda text: None if "is deprecated" in text else say(f"warning: MuJoCo: {text}"))
+
+
 class _Checked(gym.ObservationWrapper):
-    """Copies what the environment gives, since it may reuse its arrays and dicts, and stops at what breaks its spaces."""
+    """Copies what the environment gives, which may reuse its arrays and dicts, and stops at what breaks its spaces."""
 
     def __init__(self, env: gym.Env, env_id: str, ignore: str) -> None:
         super().__init__(env)
