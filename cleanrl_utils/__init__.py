@@ -24,6 +24,11 @@ SCRIPTS = {
 }
 
 
+def title(algorithm: str) -> str:
+    """An algorithm's name on a video or a model card: every variant of PPO is PPO."""
+    return (algorithm.partition("_")[0] if algorithm in SCRIPTS else algorithm).upper()
+
+
 def __getattr__(name: str) -> Any:
     """`load_agent` is imported when it is asked for, since it brings torch with it."""
     if name != "load_agent":

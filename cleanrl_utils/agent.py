@@ -4,6 +4,7 @@ A model holds no code, so a training script has to play it. `_choose_script` has
 """
 
 import contextlib
+import dataclasses
 import re
 import shutil
 import sys
@@ -17,13 +18,16 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from cleanrl_utils import SCRIPTS, checks, config, contract, seeding
-from cleanrl_utils.envs import atari, ids, seeded
+from cleanrl_utils import SCRIPTS, checks, config, contract, scores, seeding
+from cleanrl_utils.envs import action_masks, atari, ids, own, seeded
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.evals import Evaluation, act, finite_outputs, loop
+from cleanrl_utils.scores import stats
 from cleanrl_utils.storage import layout, migrations, models, script_code
 from cleanrl_utils.storage.models import Model
 from cleanrl_utils.system import console
+
+PROTOCOL = ("env_id", "seed", "distribution_mode", "num_levels", "start_level", *atari.Protocol._fields)
 
 
 def load_agent(
@@ -62,15 +66,45 @@ class Agent:
                 seeding.seed_everything(model.flags.get("seed", 0))  # for what the network draws once and does not save
                 self.network = models.for_playing(self.script.make_network(self.args, envs), model).to(device)
         self._space, self._device = envs.single_observation_space, device
-        self._envs = _TrackFirsts(envs)
+        self._envs = _Tracked(envs)
         self._seeds: list[int] = []
         self._policy: Any = None
+        self._env = getattr(envs, "envs", [None])[0]  # closed, and kept for its wrappers' conversions
+        self._single_policies: dict[bool, Any] = {}  # those of `action`, by `deterministic`
 
-    def evaluate(self, held_out: bool = True, **options: Any) -> Evaluation:
-        """Repeat the run's evaluation, under this agent's flags. `options` are those of `loop.play`."""
+    def action(self, obs: Any, deterministic: bool | None = None, action_mask: Any = None) -> Any:
+        """A member of the environment's own action space, for one observation as `gym.make`'s environment gives it.
+
+        `deterministic` defaults to `--eval-deterministic`. `action_mask` has a 1 for each legal action.
+        """
+        if not isinstance(self._env, own.Adapted):
+            raise UsageError(
+                "action needs environments that end in own.Adapted, as those of ppo.py do; use make_envs and act, "
+                'or for a run of an earlier ppo.py, pass script="ppo.py" to load_agent'
+            )
+        is_fixed = self.args.eval_deterministic if deterministic is None else deterministic
+        if is_fixed not in self._single_policies:
+            args = dataclasses.replace(self.args, eval_deterministic=is_fixed)
+            seeds = seeding.derive(args.seed, 1, "evaluation")
+            self._single_policies[is_fixed] = self.script.make_policy(args, self.network, seeds)
+        seen, legal = self._env.from_bare(obs, action_mask)
+        rows, masks = torch.tensor(seen[None], device=self._device), None if legal is None else legal[None]
+        with torch.no_grad(), finite_outputs():
+            (chosen,) = act(self._single_policies[is_fixed], rows, np.arange(1), np.zeros(1, bool), masks)
+        return self._env.to_bare(chosen)
+
+    def evaluate(self, episodes: int | None = None, seed: int | None = None) -> dict[str, Any]:
+        """What `enjoy --json` writes. By default it repeats the run's final evaluation."""
+        given = {name: value for name, value in {"eval_episodes": episodes, "seed": seed}.items() if value is not None}
+        args = dataclasses.replace(self.args, **config.typed_flags(type(self.args), given))
+        checks.between(args, 0, 2**32 - 1, "seed")
+        return described(self.play(args), args)
+
+    def play(self, args: Any, held_out: bool = True, **options: Any) -> Evaluation:
+        """`options` are those of `loop.play`."""
         play: Any = loop.evaluate if held_out else loop.play
         with self._own_modules:
-            return play(self.script, self.args, self.network, **options)
+            return play(self.script, args, self.network, **options)
 
     def make_envs(self, seeds: list[int] | None = None) -> gym.vector.VectorEnv:
         """An environment for each seed, as in evaluation; by default, the run's own. `act` then starts afresh."""
@@ -79,42 +113,58 @@ class Agent:
         self._seeds, self._policy = list(map(int, seeds)), None
         with self._own_modules:
             envs = self.script.make_envs(loop.for_evaluation(self.args), self._seeds)
-        self._envs = _TrackFirsts(seeded(envs, self._seeds))
+        self._envs = _Tracked(seeded(envs, self._seeds))
         return self._envs
 
     def act(self, obs: np.ndarray, firsts: np.ndarray | None = None) -> np.ndarray:
         """An action for each row, by the script's `make_policy`.
 
-        `firsts` is true where a row opens an episode, which clears a memory. It is known for those of `make_envs`.
+        `firsts` is true where a row opens an episode, which clears a memory. For the environments of `make_envs`
+        it is known, and so are the legal actions.
         """
         obs, space = np.ascontiguousarray(obs), self._space
         require(
             obs.shape[1:] == space.shape and (obs.dtype == np.uint8) == (space.dtype == np.uint8),
-            f"act takes a row for each game, each {space.shape} of {space.dtype}; not {obs.shape} of {obs.dtype}",
+            f"act takes a row per environment, each {space.shape} of {space.dtype}; not {obs.shape} of {obs.dtype}",
         )
         count = len(obs)
         if count != len(self._seeds):
             self._seeds, self._policy = seeding.derive(self.args.seed, count, "evaluation"), None
         if firsts is None:
             firsts = self._envs.firsts if len(self._envs.firsts) == count else np.full(count, self._policy is None)
+        masks = self._envs.masks if len(self._envs.firsts) == count else None
         with torch.no_grad(), finite_outputs():
             if self._policy is None:
                 self._policy = self.script.make_policy(self.args, self.network, self._seeds)
-            return act(self._policy, torch.tensor(obs, device=self._device), np.arange(count), np.asarray(firsts, bool))
+            rows = torch.tensor(obs, device=self._device)
+            return act(self._policy, rows, np.arange(count), np.asarray(firsts, bool), masks)
 
 
-class _TrackFirsts(gym.vector.VectorWrapper):
-    """Notes which environments have just begun an episode."""
+def described(evaluation: Evaluation, args: Any) -> dict[str, Any]:
+    """The episodes, with their interval, normalised score and protocol."""
+    protocol = {name: getattr(args, name) for name in PROTOCOL if hasattr(args, name)}
+    interval = stats.interval([evaluation.returns], stats.mean)
+    result = evaluation.as_dict() | {"levels": evaluation.levels, "interval": interval and list(interval)} | protocol
+    result["normalized_score"] = scores.normalized(evaluation.mean, args.env_id, protocol.get("distribution_mode", ""))
+    if evaluation.held_out:
+        result["held_out"] = described(evaluation.held_out, loop.on_held_out_levels(args))
+    return result
+
+
+class _Tracked(gym.vector.VectorWrapper):
+    """Notes which environments have just begun an episode, and their legal actions."""
 
     firsts = np.zeros(0, bool)
+    masks: np.ndarray | None = None
 
     def reset(self, **options: Any) -> Any:
-        self.firsts = np.ones(self.num_envs, bool)
-        return self.env.reset(**options)
+        _, infos = result = self.env.reset(**options)
+        self.firsts, self.masks = np.ones(self.num_envs, bool), action_masks(infos)
+        return result
 
     def step(self, actions: Any) -> Any:
-        _, _, terminations, truncations, _ = result = self.env.step(actions)
-        self.firsts = terminations | truncations
+        _, _, terminations, truncations, infos = result = self.env.step(actions)
+        self.firsts, self.masks = terminations | truncations, action_masks(infos)
         return result
 
 
@@ -236,7 +286,7 @@ def _make_args(args_class: type, model: Model, given: dict[str, Any]) -> Any:
     flags = migrations.playing_flags(model.algorithm, model.flags)
     if given.get("distribution_mode") == "exploration" or given.get("num_levels") == 0:
         flags |= {"num_levels": 0, "start_level": 0}  # Procgen then takes no range of levels, whatever the run had
-    flags |= given
+    flags |= {"capture_video": False} | given
     require("env_id" in flags, f"{model.path} does not say which environment it plays; give --env-id")
     args = args_class(**config.typed_flags(args_class, flags))
     for name, value in flags.items():

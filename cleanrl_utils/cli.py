@@ -56,7 +56,7 @@ def _values_by_field(argv: Sequence[str], hints: dict[str, Any]) -> dict[str, li
             given[name] = values
         elif name == "gym_id" and "env_id" in hints:  # CleanRL's earlier name
             given["env_id"] = values
-        elif hints.get(name.removeprefix("no_")) is bool:
+        elif hints.get(name.removeprefix("no_")) in (bool, bool | None):
             values.insert(0, "false")
             given[name.removeprefix("no_")] = values
         else:
@@ -72,15 +72,16 @@ def _respell(name: str, hint: Any, values: list[str]) -> list[str]:
     kind = next(kind for kind in typing.get_args(hint) if kind is not NoneType) if is_optional else hint
     if typing.get_origin(kind) in (list, tuple):
         return [flag(name), *values]
-    if hint is bool and not values:
-        return [flag(name)]
+    if kind is bool and not values:
+        values = ["true"]
     require(len(values) == 1, f"{flag(name)} needs a value, and only one; see --help")
     (value,) = values
-    if hint is bool:
-        require(value.lower() in TRUE + FALSE, f"{flag(name)} takes True or False, not {value!r}")
-        return [flag(name if value.lower() in TRUE else f"no_{name}")]
     if is_optional and value == "None":
         return [flag(name), value]
+    if kind is bool:
+        require(value.lower() in TRUE + FALSE, f"{flag(name)} takes True or False, not {value!r}")
+        is_on = value.lower() in TRUE
+        return [flag(name), str(is_on)] if is_optional else [flag(name if is_on else f"no_{name}")]
     if typing.get_origin(kind) is Literal:
         choices = list(map(str, typing.get_args(kind)))
         require(value in choices, f"{flag(name)} takes one of {', '.join(choices)}, not {value!r}")

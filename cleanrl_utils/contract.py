@@ -41,16 +41,17 @@ class Policy(Protocol):
         """An action for each row of `obs`, which is on the network's device.
 
         `games` gives each row's index in `seeds`; an environment whose episode is over has no row. `firsts` is true
-        where the row starts an episode or a life.
+        where the row starts an episode or a life. Where `own.Adapted` knows the legal actions, and only there, they
+        are passed too, as a boolean tensor named `masks`.
         """
 
 
 class Flags(Protocol):
     """The fields of `Args` that the package reads.
 
-    Where a script has them, it also reads `save_every`, `transfer` and `public`; `env_backend`, `eval_epsilon` and
-    the fields of `atari.Protocol` (Atari); and `distribution_mode`, `num_levels` and `start_level` (Procgen). It
-    checks the ranges of `gamma` and `learning_rate`.
+    Where a script has them, it also reads `save_every`, `transfer`, `public` and `eval_deterministic`; `env_backend`,
+    `eval_epsilon` and the fields of `atari.Protocol` (Atari); and `distribution_mode`, `num_levels` and `start_level`
+    (Procgen). It checks the ranges of `gamma` and `learning_rate`.
     """
 
     exp_name: str

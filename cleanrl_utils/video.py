@@ -24,6 +24,20 @@ def require_ffmpeg() -> None:
         raise UsageError("--capture-video needs ffmpeg; run `pip install imageio-ffmpeg`") from None
 
 
+def as_rgb(frame: Any) -> np.ndarray:
+    """What an environment rendered, as (height, width, 3) of uint8. Floats are from 0 to 1, unless they exceed that."""
+    pixels = np.atleast_3d(frame)
+    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
+    if pixels.dtype.kind in "fb" and pixels.max() <= 1.01:
+        pixels = pixels * 255.0
+    return np.ascontiguousarray(pixels if pixels.dtype == np.uint8 else pixels.round().clip(0, 255), np.uint8)
+
+
+def rate(envs: Any) -> float:
+    """Steps a second, at the environment's own speed."""
+    return envs.metadata.get("video_fps") or FPS
+
+
 def zoom(frame: np.ndarray) -> int:
     """The smallest even factor that makes `frame` watchable. Even, so that H.264's half-size colour stays sharp."""
     return 2 * math.ceil(MIN_HEIGHT / 2 / len(frame))
@@ -49,10 +63,11 @@ class Recorder:
         return self.episode < self.episodes and is_recorded(self.episode)
 
     def add(self, frame: Any) -> None:
+        frame = as_rgb(frame)
         try:
             if not self._encoder:
                 self._start(frame)
-            self._encoder.send(np.ascontiguousarray(frame))
+            self._encoder.send(frame)
         except OSError as error:  # a video is not worth a run
             say(f"warning: video recording stopped: {first_line(error)}")
             self.episodes, self._encoder = 0, None
@@ -112,7 +127,7 @@ class RecordFirstEnv(gym.vector.VectorWrapper):
 
     def __init__(self, env: gym.vector.VectorEnv, name: str) -> None:
         super().__init__(env)
-        self.recorder = Recorder(name, env.metadata.get("video_fps") or FPS)
+        self.recorder = Recorder(name, rate(env))
 
     def step(self, actions: Any) -> Any:
         if self.recorder.recording:

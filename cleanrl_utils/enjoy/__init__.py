@@ -9,21 +9,19 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
-from cleanrl_utils import VIDEOS, agent, scores, video
+from cleanrl_utils import VIDEOS, agent, video
 from cleanrl_utils.accelerate import gpu
-from cleanrl_utils.envs import atari, ids
+from cleanrl_utils.envs import ids
 from cleanrl_utils.errors import Stopped, UsageError, require
-from cleanrl_utils.evals import Evaluation, loop
-from cleanrl_utils.scores import stats
+from cleanrl_utils.evals import Evaluation
 from cleanrl_utils.storage import layout as layout
 from cleanrl_utils.storage import models
 from cleanrl_utils.system import console, files
 
-_PROTOCOL = ("env_id", "seed", "distribution_mode", "num_levels", "start_level", *atari.Protocol._fields)
-_SCRIPT_FLAGS = {*_PROTOCOL, "env_kwargs", "eval_episodes", "eval_epsilon"}  # where given, they replace the model's
+# Where given, these replace the model's.
+_SCRIPT_FLAGS = {*agent.PROTOCOL, "env_kwargs", *models.EVALUATION_FLAGS}
 
 
 @dataclass
@@ -70,6 +68,8 @@ class Args:
     """Cut an Atari game after this many frames; 18000 is the papers' five minutes. None: the run's."""
     env_kwargs: str | None = None
     """More arguments for gym.make, as JSON, where the script has that flag. None: the run's."""
+    eval_deterministic: bool | None = None
+    """Take the likeliest or the mean action, where the script has that flag. None: the run's."""
 
 
 def enjoy(args: Args) -> Evaluation:
@@ -98,11 +98,12 @@ def enjoy(args: Args) -> Evaluation:
             from cleanrl_utils.enjoy.inspector import Inspector
 
             options["watch"] = stack.enter_context(closing(Inspector(player, model, f"{name}-inspect")))
-        evaluation = player.evaluate(held_out=args.num_levels is None and args.start_level is None, **options)
+        evaluation = player.play(player.args, held_out=args.num_levels is None and args.start_level is None, **options)
 
-    result = _report(evaluation, player.args, "Levels")
+    result = agent.described(evaluation, player.args)
+    _print(evaluation, result, "Levels")
     if evaluation.held_out:
-        result["held_out"] = _report(evaluation.held_out, loop.on_held_out_levels(player.args), "Held-out levels")
+        _print(evaluation.held_out, result["held_out"], "Held-out levels")
         print(f"Generalisation gap: {result['generalization_gap']:.2f}")
     if args.json:
         files.write_json(console.path(args.json), result)
@@ -129,33 +130,26 @@ def _find_model(args: Args) -> models.Model:
     return agent.on_hub(name if "/" in name else f"{args.hf_entity or 'cleanrl'}/{name}", args.exp_name)
 
 
-def _report(evaluation: Evaluation, args: Any, heading: str) -> dict[str, Any]:
-    """Print one set of episodes, and give what `--json` holds about it."""
-    protocol = {name: getattr(args, name) for name in _PROTOCOL if hasattr(args, name)}
-    mode = protocol.get("distribution_mode", "")
-    if "num_levels" in protocol:
-        first = protocol.get("start_level", 0)
-        levels = f"{first:,} to {first + args.num_levels - 1:,}" if args.num_levels else "all"
-        print(f"{heading}: {levels}, in {mode} mode")
+def _print(evaluation: Evaluation, result: dict[str, Any], heading: str) -> None:
+    """One set of episodes. `result` is what `agent.described` gives for them."""
+    if "num_levels" in result:
+        first, count = result.get("start_level", 0), result["num_levels"]
+        levels = f"{first:,} to {first + count - 1:,}" if count else "all"
+        print(f"{heading}: {levels}, in {result.get('distribution_mode', '')} mode")
     for i, score in enumerate(evaluation.returns):
         level = f", level {evaluation.levels[i]}" if evaluation.levels else ""
-        cut = f" (cut at the {evaluation.limit})" if evaluation.cut[i] else ""
+        cut = f" (reached the {evaluation.limit})" if evaluation.cut[i] else ""
         print(f"episode {i}: return {score:g}, length {evaluation.lengths[i]}{level}{cut}")
-    print(f"{args.env_id}: {dataclasses.replace(evaluation, held_out=None)}")
-
-    interval = stats.interval([evaluation.returns], stats.mean)
-    if interval:
-        print(f"95% interval of the mean: {interval[0]:.2f} to {interval[1]:.2f}")
-    normalized = scores.normalized(evaluation.mean, args.env_id, mode)
-    if normalized is not None:
-        print(f"Score: {normalized:.3f}, {ids.identify(args.env_id)[0].scale}")
-    extras = {"levels": evaluation.levels, "interval": interval, "normalized_score": normalized}
-    return evaluation.as_dict() | extras | protocol
+    print(f"{result['env_id']}: {dataclasses.replace(evaluation, held_out=None)}")
+    if result["interval"]:
+        print("95% interval of the mean: {:.2f} to {:.2f}".format(*result["interval"]))
+    if result["normalized_score"] is not None:
+        print(f"Score: {result['normalized_score']:.3f}, {ids.identify(result['env_id'])[0].scale}")
 
 
 @contextmanager
 def window(title: str) -> Iterator[Callable]:
-    """Gives `show(frame)`, which runs at game speed. Closing the window or Escape stops the program, like Ctrl-C."""
+    """Gives `show(envs)`, which keeps their speed. Closing the window or Escape stops the program, like Ctrl-C."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     import pygame
 
@@ -168,12 +162,13 @@ def window(title: str) -> Iterator[Callable]:
     pygame.display.set_caption(title)
     clock = pygame.time.Clock()
 
-    def show(frame: np.ndarray) -> None:
+    def show(envs: Any) -> None:
+        frame = video.as_rgb(envs.render()[0])
         image = pygame.transform.scale_by(pygame.surfarray.make_surface(frame.swapaxes(0, 1)), video.zoom(frame))
         screen = pygame.display.get_surface() or pygame.display.set_mode(image.get_size())
         screen.blit(image, (0, 0))
         pygame.display.flip()
-        clock.tick(video.FPS)
+        clock.tick(video.rate(envs))
         for event in pygame.event.get():
             if event.type == pygame.QUIT or (event.type == pygame.KEYDOWN and event.key == pygame.K_ESCAPE):
                 raise Stopped(signal.SIGINT)

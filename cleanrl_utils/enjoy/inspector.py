@@ -11,13 +11,13 @@ from optree import tree_leaves
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor, nn
 
-from cleanrl_utils import video
+from cleanrl_utils import title, video
 from cleanrl_utils.agent import Agent
-from cleanrl_utils.envs import procgen, unwrap
+from cleanrl_utils.envs import actions, procgen, unwrap
 from cleanrl_utils.errors import require
 from cleanrl_utils.storage.models import Model
 
-HISTORY = 10 * video.FPS  # steps
+HISTORY = 150  # steps
 BACKGROUND, PANEL, TEXT, MUTED = "#11151c", "#1d2430", "#f2f4f8", "#9aa5b5"
 BAR, CHOSEN, GAIN, LOSS = "#4c8ed9", "#ffb627", "#5fd08a", "#f2616b"
 _FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
@@ -32,22 +32,24 @@ class Decision(NamedTuple):
     inputs: np.ndarray  # channels, height, width
     names: list[str]  # of the actions
     numbers: np.ndarray  # one for each action
-    kind: str  # of those numbers: "Value", "Probability" or "Output"
-    action: int
+    kind: str  # of those numbers: "Value", "Probability" or "Output"; or "Action", for one in each dimension
+    action: int | None  # the one taken, among `numbers`
     step: int
     history: np.ndarray  # for each recent step: the score, the state's value (or NaN), and the spread of `numbers`
+    shares: np.ndarray | None = None  # of an action in each dimension: how far it is from the lowest to the highest
 
 
 class Inspector:
     """The `watch` of `evals.loop.play`. A policy gives actions only, so this listens to the network beneath it.
 
-    It shows the first output that has a number for each action, and the first that is one number. The first episode is
-    row 0 of every batch.
+    It shows the first output that has a number for each action, or else the action in each dimension, and the first
+    output that is one number. The first episode is row 0 of every batch.
     """
 
     def __init__(self, agent: Agent, model: Model, video_name: str) -> None:
-        self._agent, self._recorder = agent, video.Recorder(video_name, enlarge=False)
-        self._title = f"{str(model.algorithm or 'Agent').upper()} plays {agent.args.env_id}"
+        self._agent, self._video_name = agent, video_name
+        self._recorder: video.Recorder | None = None
+        self._title = f"{title(model.algorithm or 'Agent')} plays {agent.args.env_id}"
         self._subtitle = f"After {model.label['step']:,} steps of training" if "step" in model.label else ""
         self._history: deque[tuple] = deque(maxlen=HISTORY)
         self._step = 0
@@ -66,34 +68,55 @@ class Inspector:
         if self._inputs is None:  # a later call in the same step may be for other rows
             self._inputs = _first_row(inputs[0])
 
-    def __call__(self, envs: Any, obs: np.ndarray, action: int, score: float) -> None:
-        names = _action_names(envs)
+    def __call__(self, envs: Any, obs: np.ndarray, action: Any, score: float) -> None:
         rows = [_first_row(x) for x in self._outputs if isinstance(x, Tensor) and x.is_floating_point() and x.ndim]
-        per_action = [row for row in rows if row.shape == (len(names),)]
+        space, shares = envs.single_action_space, None
+        if isinstance(space, gym.spaces.Discrete):
+            names = _action_names(envs)
+            numbers, kind, value = self._for_each_action(rows, len(names))
+        else:
+            (numbers, shares), kind, action = _in_each_dimension(space, action), "Action", None
+            names = [f"Dimension {i}" for i in range(len(numbers))]
+            value = next((row.item() for row in rows if row.ndim == 0), np.nan)
+
+        inputs = _channels_first(obs) if self._inputs is None else self._inputs
+        self._history.append((_raw_score(envs, score), value, np.ptp(numbers)))
+        screen, history = video.as_rgb(envs.render()[0]), np.array(self._history)
+        now = Decision(screen, inputs, names, numbers, kind, action, self._step, history, shares)
+        self._recorder = self._recorder or video.Recorder(self._video_name, video.rate(envs), enlarge=False)
+        self._recorder.add(draw(now, self._title, self._subtitle))
+        self._step, self._inputs, self._outputs = self._step + 1, None, []
+
+    def _for_each_action(self, rows: list[np.ndarray], count: int) -> tuple[np.ndarray, str, float]:
+        """The numbers, their kind, and the state's value."""
+        per_action = [row for row in rows if row.shape == (count,)]
         require(
             per_action,
             "--inspect needs a number for each action, and the network's forward gives none; have the script define "
             "show_outputs(network, outputs), which makes them from its outputs, and pass it as --script",
         )
-        numbers, kind = per_action[0], "Output"
-        value = next((row.item() for row in rows if row.size == 1), np.nan)
+        numbers, value = per_action[0], next((row.item() for row in rows if row.size == 1), np.nan)
         if hasattr(self._agent.args, "eval_epsilon") and np.isnan(value):
-            kind, value = "Value", numbers.max()
-        else:
-            for candidate in (numbers, np.exp(numbers.clip(max=1))):  # they may be log-probabilities
-                if candidate.min() >= 0 and abs(candidate.sum() - 1) < 1e-3:
-                    numbers, kind = candidate, "Probability"
-
-        inputs = _channels_first(obs) if self._inputs is None else self._inputs
-        self._history.append((_raw_score(envs, score), value, np.ptp(numbers)))
-        now = Decision(envs.render()[0], inputs, names, numbers, kind, action, self._step, np.array(self._history))
-        self._recorder.add(draw(now, self._title, self._subtitle))
-        self._step, self._inputs, self._outputs = self._step + 1, None, []
+            return numbers, "Value", numbers.max()
+        for candidate in (np.exp(numbers.clip(max=1)), numbers):  # they may be log-probabilities
+            if candidate.min() >= 0 and abs(candidate.sum() - 1) < 1e-3:
+                return candidate, "Probability", value
+        return numbers, "Output", value
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        self._recorder.end_episode()
+        if self._recorder:
+            self._recorder.end_episode()
+
+
+def _in_each_dimension(space: Any, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The action as the environment takes it, and where it lies between the bounds, from 0 to 1."""
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return action.ravel(), (action / np.maximum(space.nvec - 1, 1)).ravel()
+    require(isinstance(space, gym.spaces.Box), "--inspect needs Discrete, MultiDiscrete or Box actions")
+    taken, (centre, scale) = np.clip(action, space.low, space.high), actions.centre_and_scale(space)
+    return taken.ravel(), ((taken - centre) / scale / 2 + 0.5).clip(0, 1).ravel()
 
 
 def _first_row(batch: Tensor) -> np.ndarray:
@@ -116,7 +139,6 @@ def _raw_score(envs: Any, rewards_so_far: float) -> float:
 
 def _action_names(envs: Any) -> list[str]:
     """The buttons, unless a wrapper may have changed what the numbers mean."""
-    require(isinstance(envs.single_action_space, gym.spaces.Discrete), "--inspect needs discrete actions")
     count, env = envs.single_action_space.n, getattr(envs.unwrapped, "envs", [envs])[0].unwrapped
     names: Any = getattr(env, "get_action_meanings", list)()
     if isinstance(env, procgen.ProcgenPool):
@@ -134,9 +156,10 @@ def draw(now: Decision, title: str, subtitle: str) -> np.ndarray:
     pen = ImageDraw.Draw(image)
     pen.text((40, 48), title[:44], TEXT, LARGE, "ls")
     pen.text((40, 76), subtitle, MUTED, SMALL, "ls")
-    pen.text((1240, 48), f"Score {scores[-1]:g}", TEXT, LARGE, "rs")
+    pen.text((1240, 48), f"Score {round(scores[-1], 2):g}", TEXT, LARGE, "rs")
     pen.text((1240, 76), f"Step {now.step:,}", MUTED, SMALL, "rs")
-    for left, heading in {40: "The game", 492: "What the network sees", 884: f"{now.kind} of each action"}.items():
+    about_actions = "Action in each dimension" if now.kind == "Action" else f"{now.kind} of each action"
+    for left, heading in {40: "The environment", 492: "What the network sees", 884: about_actions}.items():
         pen.text((left, 118), heading, TEXT, MEDIUM, "ls")
     _paste(image, now.screen, 40, 130, 420, 550)
     for i, (caption, tile) in enumerate(tiles(now.inputs)):
@@ -166,9 +189,12 @@ def _paste(image: Image.Image, pixels: np.ndarray, left: int, top: int, width: i
 
 def _draw_actions(pen: ImageDraw.ImageDraw, now: Decision, spread: float) -> None:
     pen.rounded_rectangle((884, 130, 1240, 680), 8, PANEL)
-    pen.text((898, 666), "■ Taken", CHOSEN, SMALL, "ls")
+    legend = "Bars span the bounds" if now.shares is not None else "■ Taken"
+    pen.text((898, 666), legend, MUTED if now.shares is not None else CHOSEN, SMALL, "ls")
     shares, style = now.numbers, ".0%"
-    if now.kind != "Probability":  # values differ little, so the scale is their widest recent spread
+    if now.shares is not None:
+        shares, style = now.shares, ".3g"
+    elif now.kind != "Probability":  # values differ little, so the scale is their widest recent spread
         shares, style = (now.numbers - now.numbers.min()) / spread, ".4g"
         pen.text((1226, 666), "Bars rise from the lowest", MUTED, SMALL, "rs")
     height, left = min(64, 500 / len(now.names)), 908 + max(map(SMALL.getlength, now.names))
@@ -183,10 +209,10 @@ def _draw_actions(pen: ImageDraw.ImageDraw, now: Decision, spread: float) -> Non
 def _draw_values(pen: ImageDraw.ImageDraw, values: np.ndarray, rewards: np.ndarray) -> None:
     pen.rounded_rectangle((492, 560, 852, 680), 8, PANEL)
     pen.text((492, 548), "Value of the state", TEXT, MEDIUM, "ls")
-    pen.text((492, 702), "Last 10 seconds; upright lines are rewards", MUTED, SMALL, "ls")
+    pen.text((492, 702), f"Last {HISTORY} steps; upright lines are rewards", MUTED, SMALL, "ls")
     xs = np.linspace(556, 838, HISTORY)[-len(values) :]
     for x, reward in zip(xs[1:], rewards, strict=True):
-        if reward:
+        if reward and np.count_nonzero(rewards) < 0.9 * len(rewards):  # a line at every step would say nothing
             pen.line((x, 566, x, 674), GAIN if reward > 0 else LOSS, 2)
     if np.isfinite(values).all():
         low, high = values.min(), max(values.max(), values.min() + 0.05)

@@ -36,6 +36,15 @@ def finished_episodes(infos: dict[str, Any]) -> list[tuple[float, int]]:
     return [report[1:] for report in episode_reports(infos)]
 
 
+def successes(infos: dict[str, Any]) -> list[bool | None]:
+    """`is_success` in the last `info` of each episode that a vector step finished; None where it has none."""
+    last = infos.get("final_info", {})
+    has_it = last.get("_is_success")
+    return [
+        None if has_it is None or not has_it[i] else bool(last["is_success"][i]) for i, *_ in episode_reports(infos)
+    ]
+
+
 def action_masks(infos: dict[str, Any]) -> np.ndarray | None:
     """Which actions are legal for each environment's next step, or None if no environment says."""
     return ~infos[ILLEGAL] if ILLEGAL in infos else None

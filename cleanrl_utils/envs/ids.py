@@ -118,8 +118,13 @@ def identify(env_id: str) -> tuple[Suite, str]:
 
 
 def of(args: Any) -> Suite:
-    """The suite of a run, with room for the longer episodes that `--max-episode-frames` may allow."""
+    """The suite of a run, with room for the longer episodes that `--max-episode-frames` may allow.
+
+    A run with one environment is also evaluated with one at a time, since it may be a robot or a licensed simulator.
+    """
     suite, frames = identify(args.env_id)[0], getattr(args, "max_episode_frames", 0)
+    if suite is OTHER and getattr(args, "num_envs", 0) == 1:
+        return suite._replace(games_at_once=1)
     return suite._replace(max_steps=frames // 4) if frames > 108_000 else suite
 
 

@@ -80,6 +80,8 @@ def _prepare_mujoco(env_id: str) -> None:
     except ImportError:
         raise UsageError(f"--env-id {env_id} needs MuJoCo; in the clone, run: pip install '.[mujoco]'") from None
     mujoco.set_mju_user_warning(lambda text: None if "is deprecated" in text else say(f"warning: MuJoCo: {text}"))
+    if sys.platform == "linux" and "DISPLAY" not in os.environ:
+        os.environ.setdefault("MUJOCO_GL", "egl")  # after the import, which would fail where there is no EGL
 
 
 class _Checked(gym.ObservationWrapper):
@@ -100,6 +102,15 @@ class _Checked(gym.ObservationWrapper):
             return observations.checked(self._space, observation)
         except (ValueError, TypeError) as error:
             raise EnvironmentFailed(f"the environment {self.given_id} gave an observation with {error}") from None
+
+    def render(self) -> Any:
+        try:
+            return self.env.render()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            if "mujoco" in type(self.unwrapped).__module__:
+                cause += "; MuJoCo needs a display, or EGL: on Debian and Ubuntu, install libegl1 and libgl1-mesa-dri"
+            raise EnvironmentFailed(f"the environment {self.given_id} cannot render ({cause})") from error
 
     def step(self, action: Any) -> Any:
         obs, reward, terminated, truncated, info = self.env.step(action)

@@ -45,8 +45,8 @@ class Evaluation:
 
     def __str__(self) -> str:
         text = f"mean return {self.mean:.2f} +/- {np.std(self.returns):.2f} over {len(self.returns)} episodes"
-        if any(self.cut):
-            text += f" ({sum(self.cut)} cut at the {self.limit})"
+        if any(self.cut) and not (all(self.cut) and self.limit == "time limit"):  # where every episode lasts that long
+            text += f" ({sum(self.cut)} reached the {self.limit})"
         if self.held_out:
             text += f"; held-out levels {self.held_out.mean:.2f}, gap {self.mean - self.held_out.mean:.2f}"
         return text
@@ -86,11 +86,12 @@ def finite_outputs() -> Any:
     return nn.modules.module.register_module_forward_hook(check)
 
 
-def act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+def act(policy: Any, obs: Tensor, games: np.ndarray, firsts: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
     """Call a script's policy, as `contract.Policy` describes it, and give its actions as an array."""
     if obs.is_floating_point() and obs.isnan().any():
         raise RunError("an observation holds NaN, so the agent cannot choose an action")
-    actions = policy(obs, games, firsts)
+    legal = {} if masks is None else {"masks": torch.tensor(masks, device=obs.device)}
+    actions = policy(obs, games, firsts, **legal)
     actions = np.asarray(actions.cpu() if isinstance(actions, Tensor) else actions)
     require(actions.shape[:1] == games.shape, f"the policy gave actions of {actions.shape} for {len(games)} rows")
     return actions

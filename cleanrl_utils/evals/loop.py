@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from cleanrl_utils import seeding
-from cleanrl_utils.envs import episode_reports, guard, ids, procgen, recorded, require_frames
+from cleanrl_utils.envs import action_masks, episode_reports, guard, ids, procgen, recorded, require_frames
 from cleanrl_utils.errors import require
 from cleanrl_utils.evals import Evaluation, act, finite_outputs, playing
 from cleanrl_utils.system import signals
@@ -69,11 +69,11 @@ def play(
 ) -> Evaluation:
     """Play `args.eval_episodes` episodes, and record the first if there is a `video_name`.
 
-    With `show(frame)`, they are played one by one, and it is given every frame.
+    With `show(envs)`, they are played one by one, and it is called before each step.
     `watch(envs, obs, action, score)` is called before each step of the first episode.
     """
     require(args.eval_episodes >= 1, f"--eval-episodes must be 1 or more, not {args.eval_episodes}")
-    suite, args = ids.of(args), for_evaluation(args)
+    suite, args = ids.of(args), _with(for_evaluation(args), capture_video=bool(video_name or show or watch))
     suite = suite._replace(max_steps=max_steps or suite.max_steps)
     all_seeds = seeding.derive(args.seed, args.eval_episodes, "evaluation")
     evaluation, last_line = Evaluation([], [], [], limit=suite.limit), time.monotonic()
@@ -115,14 +115,24 @@ def _play_round(groups: list["_Episodes"], policy: Any, device: torch.device, sh
         rows = [(one.obs[one.running], one.indices[one.running], one.firsts[one.running]) for one in groups]
         obs, indices, firsts = map(np.concatenate, zip(*rows, strict=True))
         yield len(indices)
+        masks = _masks(groups)
         with nullcontext() if groups[0].lengths.max() % _CHECK_EVERY else finite_outputs():
-            actions = act(policy, torch.from_numpy(obs).to(device), indices, firsts)
+            actions = act(policy, torch.from_numpy(obs).to(device), indices, firsts, masks)
         if show:
-            show(first.envs.render()[0])
+            show(first.envs)
         if watch and first.running[0]:
             watch(first.envs, obs[0], actions[0], first.returns[0])
         for group in groups:
             group.step(actions[np.isin(indices, group.indices)])
+
+
+def _masks(groups: list["_Episodes"]) -> np.ndarray | None:
+    """The legal actions of the running episodes. In one that gives no mask at this step, all are legal."""
+    given = [group.masks for group in groups if group.masks is not None]
+    if not given:
+        return None
+    all_legal = np.ones_like(given[0])
+    return np.concatenate([(all_legal if one.masks is None else one.masks)[one.running] for one in groups])
 
 
 class _Episodes:
@@ -133,6 +143,7 @@ class _Episodes:
         self.envs, self.suite = envs, suite
         self.indices = first_index + np.arange(count)  # among the round's episodes
         self.obs, infos = envs.reset(seed=seeds)
+        self.masks = action_masks(infos)
         self.levels = list(map(int, infos.get("level_seed", ())))
         self.actions = np.zeros(envs.action_space.shape, envs.action_space.dtype)
         self.returns, self.lengths = np.zeros(count), np.zeros(count, int)
@@ -142,7 +153,7 @@ class _Episodes:
         """`actions` are for the running episodes. The other environments repeat their last, and are ignored."""
         self.actions[self.running] = actions
         self.obs, rewards, terminations, truncations, infos = self.envs.step(self.actions)
-        self.firsts = terminations | truncations
+        self.firsts, self.masks = terminations | truncations, action_masks(infos)
         self.returns += self.running * rewards
         self.lengths += self.running
         over = self.firsts & (not self.suite.has_lives)  # a lost life does not end the episode

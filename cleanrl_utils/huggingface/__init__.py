@@ -18,7 +18,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, sn
 from huggingface_hub.errors import HFValidationError, OfflineModeIsEnabled, RepositoryNotFoundError
 from huggingface_hub.utils import httpx
 
-from cleanrl_utils import config
+from cleanrl_utils import config, title
 from cleanrl_utils.errors import RunError, UsageError, require
 from cleanrl_utils.huggingface.contents import Contents
 from cleanrl_utils.storage import layout, models
@@ -62,7 +62,7 @@ def upload_run(folder: Path, entity: str | None = None, repo_id: str | None = No
         summary.get("evaluation") and models.path_in(folder, flags["exp_name"]).exists(),
         f"{folder} has no finished and evaluated model; run its script with --resume and --save-model first",
     )
-    contents = Contents(folder, flags, summary["evaluation"]["returns"], saved["algorithm"].upper())
+    contents = Contents(folder, flags, summary["evaluation"]["returns"], title(saved["algorithm"]))
 
     def upload() -> str:
         if repo_id:

@@ -45,7 +45,8 @@ def write(
         parts.append(f'<video controls src="https://huggingface.co/{repo_id}/resolve/main/replay.mp4"></video>')
 
     enjoy = ["python", "-m", "cleanrl_utils.enjoy", "--hf-repository", repo_id]
-    playing = {name: flags.get(name) for name in ("env_id", "seed", "eval_epsilon")} | {"eval_episodes": len(returns)}
+    playing = {name: flags.get(name) for name in ("env_id", "seed", *models.EVALUATION_FLAGS)}
+    playing["eval_episodes"] = len(returns)
     if flags.get("env_kwargs") == models.WITHHELD:
         playing["env_kwargs"] = models.WITHHELD
     download = shlex.join(["hf", "download", repo_id, script or "", *modules, "--local-dir", "downloaded"])

@@ -21,12 +21,12 @@ TOLERANCE = 0.02  # of the steps, since runs are rounded to whole rollouts
 
 @dataclass(eq=False)
 class Source:
-    results: pd.DataFrame  # agent, split, game, steps and returns: a list with one for each run, or only their mean
+    results: pd.DataFrame  # agent, split, game, steps, returns (one for each run, or only their mean) and spread
     suite: str
     name: str
     credit: str
     protocol: dict[str, Any]
-    is_evaluation: bool = False  # its returns are of final evaluations, and not of training
+    is_evaluation: bool = False  # its returns are of evaluations, and not of training
 
 
 @dataclass
@@ -112,8 +112,8 @@ def advice(runs: pd.DataFrame, source: Source, steps: int) -> str:
 
 
 def curves(match: Match) -> list[pd.DataFrame]:
-    """The mean published curve of each agent, game and split. Final evaluations do not belong among these."""
-    if match.source.is_evaluation:
+    """The mean published curve of each agent, game and split. A lone final evaluation does not belong among these."""
+    if match.source.is_evaluation and match.source.results.steps.nunique() == 1:
         return []
     return [
         points.groupby("steps")[["value"]].mean().assign(experiment=name, game=game, split=split)
@@ -146,7 +146,7 @@ def final_scores(match: Match) -> dict[str, tuple[str, pd.DataFrame]]:
     titles = {
         "training": f"Training episodes that ended in the last {window(match.source.suite, match.steps):,} steps",
         "held_out": "Held-out levels, in the final evaluation",
-        "evaluation": f"Final evaluation of {counts} games (published: 100)",
+        "evaluation": f"Final evaluation of {counts} episodes",
     }
     runs = match.runs[match.runs.game.isin(match.published.game)]
     runs = runs.assign(training=runs.training_as_published, source="")
@@ -165,6 +165,8 @@ def comparison(match: Match, returns: pd.DataFrame) -> pd.DataFrame:
     table = tables.spread(returns, "value")
     published = list(match.published.experiment.unique())
     table[published] = table[published].replace(r" \(n=1\)", "", regex=True)  # a single value is a published mean
+    for row in returns.dropna(subset="spread").itertuples():
+        table.loc[row.game, row.experiment] = f"{row.value:.0f} {row.spread}"
     common = returns[returns.game.isin(table.index[table.all(axis=1)])].dropna(subset="minimum")
     if count := common.game.nunique():
         for kind in tables.AGGREGATES if match.source.is_evaluation else ("Mean", "Median"):

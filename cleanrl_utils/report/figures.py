@@ -32,6 +32,7 @@ COLOURS = sns.color_palette("tab10") + sns.color_palette("dark", 3)
 MARKERS = "os^vDP<>Xp*h"  # one fewer than the colours, so that no pair repeats before the 157th
 SPLITS: dict[str, tuple[str, Style]] = {  # lines that are not solid, and what the legend calls them
     "held_out": ("Held-out levels, in evaluation", {"linestyle": (0, (3, 1.5)), "markerfacecolor": "white"}),
+    "evaluation": ("Evaluation return", {"linestyle": (0, (3, 1.5))}),
     "unfinished": ("Unfinished run", {"linestyle": ":", "marker": "x", "markevery": [-1], "markersize": 4}),
 }
 

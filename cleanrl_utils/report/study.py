@@ -26,7 +26,7 @@ from cleanrl_utils import config, scores
 from cleanrl_utils.envs import atari, ids
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.report import baselines
-from cleanrl_utils.storage import csv_logs, event_logs, layout, script_code, sweeps
+from cleanrl_utils.storage import csv_logs, event_logs, layout, migrations, script_code, sweeps
 from cleanrl_utils.system import console
 
 PROTOCOL_FLAGS = ("distribution_mode", "num_levels", *atari.STANDARD.rules)
@@ -104,7 +104,8 @@ def read_run(
 ) -> Row:
     saved = layout.read_config(place.path)
     suite, game = ids.identify(saved["args"]["env_id"])
-    args = (atari.STANDARD.rules if suite is ids.ATARI else {}) | saved["args"]  # older runs had no such flags
+    args = dict(atari.STANDARD.rules) if suite is ids.ATARI else {}  # older runs had no such flags
+    args |= migrations.training_flags(saved["algorithm"], saved["args"])
     protocol = {name: args[name] for name in PROTOCOL_FLAGS if name in args} | ids.rules(args["env_id"])
     # The games of a benchmark share one budget. Any other environment may have its own.
     protocol[f"{game} total_timesteps" if suite is ids.OTHER else "total_timesteps"] = args["total_timesteps"]

@@ -12,9 +12,10 @@ from torch import nn
 from cleanrl_utils import config, distributed, seeding
 from cleanrl_utils.envs import atari, ids
 from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.layers import RunningNorm
 from cleanrl_utils.run.parts import shapes_of
 from cleanrl_utils.run.trials import Trial
-from cleanrl_utils.storage import checkpoint, layout, models, plain_state, serialization
+from cleanrl_utils.storage import checkpoint, layout, migrations, models, plain_state, serialization
 
 
 class FineTuning:
@@ -41,15 +42,16 @@ class FineTuning:
         notes = [f"Starting from {models.describe(model)} in {self._args.load_model}."]
         if self._is_transfer:
             has_same_actions = _actions_of(model.flags, model.algorithm) == _actions_of(vars(self._args))
-            notes.append(models.transfer_into(network, model, set() if has_same_actions else self._head(network, envs)))
+            fresh = set() if has_same_actions else self._head(network, envs) | _statistics(network)
+            notes.append(models.transfer_into(network, model, fresh))
             if others := self._flags_that_matter(model._replace(weights=network.state_dict()), envs):
                 notes.append(f"Its weights were trained with {others}.")
             return notes
         try:
             models.require_made_for(model, self._algorithm, self._args.env_id)
-            models.load_into(network, model)
             others = self._flags_that_matter(model, envs)
             require(not others, f"{model.path} is from another network, made with {others}")
+            models.load_into(network, model)
         except UsageError as error:
             raise UsageError(f"{error}.\n--transfer loads the tensors that fit.") from None
         plain_state.restore({"network": network}, model.label.get("attributes", {}))
@@ -76,7 +78,7 @@ class FineTuning:
 
     def _head(self, network: nn.Module, envs: Any) -> set[str]:
         """The tensors whose shape follows the number of actions."""
-        if not isinstance(envs.single_action_space, gym.spaces.Discrete):
+        if not isinstance(envs.single_action_space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.Box):
             return set()
         with seeding.seeded(0):
             wider = shapes_of(self._script.make_network(self._args, _WithOneMoreAction(envs)))
@@ -93,18 +95,30 @@ class FineTuning:
                 return Trial(script, args, envs).outputs(network, [2])
 
         ours, own_outputs = config.learning_flags_of(args), outputs()
-        differing = {
-            name: value for name, value in model.flags.items() if ours.get(name, value) != value and name != "seed"
-        }
+        theirs = migrations.training_flags(model.algorithm, model.flags)
+        differing = {name: value for name, value in theirs.items() if ours.get(name, value) != value and name != "seed"}
         return config.command_line(
             [], {name: value for name, value in differing.items() if outputs(**{name: value}) != own_outputs}
         )
 
 
+def _statistics(network: nn.Module) -> set[str]:
+    """The running statistics of observations, which in another environment would take long to wear off."""
+    norms = {prefix: layer for prefix, layer in network.named_modules() if isinstance(layer, RunningNorm)}
+    return {f"{prefix}.{name}" for prefix, layer in norms.items() for name in layer.state_dict()}
+
+
 class _WithOneMoreAction:
     def __init__(self, envs: Any) -> None:
         self._envs = envs
-        self.single_action_space = gym.spaces.Discrete(envs.single_action_space.n + 1)
+        space = envs.single_action_space
+        self.single_action_space: gym.Space
+        if isinstance(space, gym.spaces.Box):
+            self.single_action_space = gym.spaces.Box(-1, 1, (space.low.size + 1,))
+        elif isinstance(space, gym.spaces.MultiDiscrete):
+            self.single_action_space = gym.spaces.MultiDiscrete(space.nvec + 1)
+        else:
+            self.single_action_space = gym.spaces.Discrete(space.n + 1)
         self.action_space = gym.vector.utils.batch_space(self.single_action_space, envs.num_envs)
 
     def __getattr__(self, name: str) -> Any:

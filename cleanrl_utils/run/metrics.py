@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cleanrl_utils import distributed
-from cleanrl_utils.envs import finished_episodes
+from cleanrl_utils.envs import finished_episodes, successes
 from cleanrl_utils.run.logs import Logs
 
 WRITE_SECONDS = 1
@@ -58,7 +58,9 @@ class Metrics:
         self._seconds: Any = Counter(seconds)  # by phase, over every start of this run
         self._step = step
         self._episodes = 0  # how many have been logged, by which a report sees that rows were lost
-        self._waiting: list[tuple[int, float, int, float]] = []
+        self._waiting: list[tuple[int, float, int, float, bool | None]] = []
+        self._successes: deque[bool | None] = deque(maxlen=100)
+        self._reports_success = False
         self._last_lap = self._last_write = time.perf_counter()
         self._origin = self._last_lap - self._seconds.total()  # where `wall_time` is 0
         self._last_log = step, self._seconds.copy()
@@ -96,8 +98,8 @@ class Metrics:
 
     def note_episodes(self, infos: dict[str, Any], step: int) -> None:
         if "episode" in infos or "final_info" in infos:
-            for score, length in finished_episodes(infos):
-                self._waiting.append((step, score, length, self._last_lap - self._origin))
+            for (score, length), success in zip(finished_episodes(infos), successes(infos), strict=True):
+                self._waiting.append((step, score, length, self._last_lap - self._origin, success))
 
     def write_episodes(self) -> None:
         """Under torchrun this is an exchange, which every rank must make."""
@@ -106,13 +108,17 @@ class Metrics:
         self._episodes += len(episodes)
         if self._logs:
             unix_origin = time.time() - (time.perf_counter() - self._origin)
-            for step, score, length, wall_time in sorted(episodes, key=lambda episode: episode[0]):
+            for step, score, length, wall_time, success in sorted(episodes, key=lambda episode: episode[0]):
                 self._logs.episode(step, score, length, wall_time, at=unix_origin + wall_time)
                 self._returns.append(score)
+                self._successes.append(success)
+                self._reports_success |= success is not None
 
     def log(self, scalars: dict[str, float], step: int) -> None:
         """Log them, with the speed and each phase's share of the time since the last call."""
         self.write_episodes()
+        if self._reports_success:  # an episode that does not say has failed
+            scalars["charts/success_rate"] = self._successes.count(True) / len(self._successes)
         last_step, last_seconds = self._last_log
         if step > last_step and (spent := self._seconds - last_seconds):
             scalars["charts/SPS"] = (step - last_step) / spent.total()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from cleanrl_utils import VIDEOS, config
+from cleanrl_utils.envs import ids
 from cleanrl_utils.errors import Diverged, Stopped, UsageError
 from cleanrl_utils.evals import Evaluation, loop
 from cleanrl_utils.run.logs import Logs
@@ -45,7 +46,7 @@ class Results:
         }
         if self._save_every or args.eval_every:
             files.require_writable(folder.path / layout.SNAPSHOTS, "--run-dir")
-        if args.save_model or args.eval_every:
+        if args.eval_every or (args.save_model and ids.of(args).games_at_once > 1):  # it opens one more environment
             with contextlib.suppress(Stopped):  # the first checkpoint will see the signal
                 loop.try_out(script, args, parts.network)
         models.serialized(parts.network)

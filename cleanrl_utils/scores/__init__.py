@@ -29,6 +29,7 @@ for game, low, high, members in read_rows("atari_human_random.csv"):
 for game, mode, low, high in read_rows("procgen_score_ranges.csv"):
     PROCGEN.setdefault(game, {})[mode] = float(low), float(high)
 SUITES["procgen-16"] = list(PROCGEN)
+SUITES["mujoco-5"] = [f"{name}-v4" for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid")]
 
 
 def bounds(env_id: str, distribution_mode: str) -> tuple[float, float] | None:
