@@ -7,7 +7,7 @@ SEEDS ?= $(SEED)
 WORKERS ?= 2
 OUT ?= runs/atari-100k
 
-.PHONY: install pong atari-100k demo quick test benchmark gpu-check
+.PHONY: install pong mujoco atari-100k demo quick test benchmark gpu-check
 
 install: $(READY)
 
@@ -26,6 +26,11 @@ pong: $(READY)
 		--learning-rate 5e-4 --gamma 0.98 --q-lambda 0.9 --start-e 0.3 --exploration-fraction 0.3 \
 		--model-scale 0.5 --frame-differences --head-gain 0.05 --eval-epsilon 0.01
 	$(BIN)/python -m cleanrl_utils.enjoy --run-dir runs/pong-$(SEED) --eval-episodes 1 --inspect
+
+# After Ctrl-C, the same command continues. If the machine cannot draw, the second line says what it lacks.
+mujoco: $(READY)
+	$(BIN)/python ppo_continuous_action.py --env-id Hopper-v4 --seed $(SEED) --run-dir runs/hopper-$(SEED) --save-model $(FLAGS)
+	$(BIN)/python -m cleanrl_utils.enjoy --run-dir runs/hopper-$(SEED) --eval-episodes 1 --capture-video
 
 # Data-efficient Rainbow, as docs/atari-100k.md gives it. After Ctrl-C, the same command continues.
 DER := --exp-name der --network small --hidden-size 256 --noisy-std 0.1 --n-step 20 --max-grad-norm 10 \

@@ -91,9 +91,10 @@ def scalars(folder: Path, tag: str) -> list[tuple[int, float]]:
 def outcome(folder: Path) -> list[Any]:
     """What a finished run has in common with one that was never killed: its counters, files and evaluations."""
     state = load(folder / "checkpoint/state.pt")
+    optimizer = next(part for name, part in state["parts"].items() if name.endswith("optimizer"))
     return [
         state["counters"],
-        {int(entry["step"]) for entry in state["parts"]["optimizer"]["state"].values()},
+        {int(entry["step"]) for entry in optimizer["state"].values()},
         is_half_saved(folder, state),
         sorted(path.name for path in [*folder.glob("[!e]*"), *folder.glob("snapshots/*")]),
         [row["global_step"] for row in rows(folder / "evaluations.csv")],
@@ -149,6 +150,8 @@ def soak(name: str, args: argparse.Namespace, top: Path) -> dict[str, Any]:
         str(script.__file__),
         *(f"--{flag}" for flag in FLAGS.split() if hasattr(script.Args, flag.split("=")[0])),
     ]
+    if "continuous" in name:
+        command.append('--env-kwargs={"max_episode_steps": 50}')
     began, unbroken = time.monotonic(), top / f"{name}-unbroken"
     start(command, unbroken)
     longest = (time.monotonic() - began) / 2

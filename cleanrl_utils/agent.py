@@ -22,7 +22,6 @@ from cleanrl_utils import SCRIPTS, checks, config, contract, scores, seeding
 from cleanrl_utils.envs import action_masks, atari, ids, own, seeded
 from cleanrl_utils.errors import UsageError, require
 from cleanrl_utils.evals import Evaluation, act, finite_outputs, loop
-from cleanrl_utils.scores import stats
 from cleanrl_utils.storage import layout, migrations, models, script_code
 from cleanrl_utils.storage.models import Model
 from cleanrl_utils.system import console
@@ -142,6 +141,8 @@ class Agent:
 
 def described(evaluation: Evaluation, args: Any) -> dict[str, Any]:
     """The episodes, with their interval, normalised score and protocol."""
+    from cleanrl_utils.scores import stats  # SciPy takes seconds to import
+
     protocol = {name: getattr(args, name) for name in PROTOCOL if hasattr(args, name)}
     interval = stats.interval([evaluation.returns], stats.mean)
     result = evaluation.as_dict() | {"levels": evaluation.levels, "interval": interval and list(interval)} | protocol

@@ -39,6 +39,8 @@ def small_flags(script):
         flags |= dict(target_network_frequency=20, network="small", hidden_size=32)
     else:
         flags = dict(total_timesteps=96, num_steps=8, num_minibatches=2, update_epochs=1, lstm_size=16)
+    if is_continuous(script):
+        flags["env_kwargs"] = '{"max_episode_steps": 10}'
     return flags_of(script, **flags, num_envs=2 if is_atari(script) else 4, eval_episodes=2, cuda=False)
 
 
@@ -46,11 +48,15 @@ def is_atari(script):
     return hasattr(script.Args, "noop_max")
 
 
+def is_continuous(script):
+    return "continuous" in script.__name__
+
+
 def updates(algorithm, steps, **flags):
     """How many gradient steps a small run of that length makes."""
     args = small_args(algorithm, **flags)
     if hasattr(args, "buffer_size"):
-        return (steps - args.learning_starts) // args.train_frequency
+        return (steps - args.learning_starts) // getattr(args, "train_frequency", 1)
     return steps // (args.num_envs * args.num_steps) * args.num_minibatches * args.update_epochs
 
 
@@ -214,6 +220,9 @@ class CueGame(gym.Env):
 
 def cue_games(algorithm):
     """A stand-in for a script's `make_envs`. DQN's reward is late, so that it has to bootstrap."""
+
+    if is_continuous(SCRIPTS[algorithm]):  # whose own environments are cheap
+        return SCRIPTS[algorithm].make_envs
 
     def make(seed):
         if not is_atari(SCRIPTS[algorithm]):

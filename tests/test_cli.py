@@ -151,7 +151,7 @@ BAD = {
         ("--num-minibatches 7", "must divide"),
     ],
     "ppo_gym": [
-        ("--env-id Pendulum-v1", r"has the actions Box.*discrete actions"),
+        ("--env-id Pendulum-v1", r"has the actions Box.*use ppo_continuous_action.py or sac_continuous_action.py"),
         ("--env-id CartPol-v1", "Did you mean: `CartPole`"),
         ("--env-id nonesuch:Game-v0", "No module named 'nonesuch'"),
         ("--env-id ALE/Pong-v5", "or ppo_atari.py"),
@@ -159,6 +159,13 @@ BAD = {
         ("--env-kwargs size=8", "takes a JSON object"),
         ("--env-kwargs '{\"size\": 8}'", "unexpected keyword argument 'size'"),
         ("--num-steps 1e11 --total-timesteps 1e13", "GB of memory.*lower --num-steps"),
+    ],
+    "ppo_continuous": [("--env-id ALE/Pong-v5", "or ppo_atari.py"), ("--num-minibatches 7", "must divide")],
+    "sac": [
+        ("--tau 0", "--tau"),
+        ("--q-lr 0", "--q-lr"),
+        ("--policy-frequency 0", "--policy-frequency"),
+        ("--buffer-size 1e12 --total-timesteps 1e12", "GB of memory.*lower --buffer-size"),
     ],
     "ppo_lstm": [
         ("--num-minibatches 128", "must divide the 64 games"),

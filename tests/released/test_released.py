@@ -13,7 +13,6 @@ import pytest
 from copies import load
 from helpers import (
     DATA,
-    EVERY_SCRIPT,
     SCRIPTS,
     assert_steps_never_go_back,
     episodes,
@@ -54,7 +53,7 @@ def resume(script, run, **flags):
     return result
 
 
-@EVERY_SCRIPT
+@pytest.mark.parametrize("algorithm", ["dqn", "pqn", "rainbow", "ppo", "ppo_lstm", "ppo_atari", "ppo_gym"])
 def test_the_runs_of_6ef6d37_play_resume_and_are_reported(algorithm, monkeypatch):
     """`played.json` has what that release gave for each model: its returns, and its outputs for one observation."""
     unpack("6ef6d37", algorithm, "played.json")

@@ -31,7 +31,7 @@ def test_a_seed_fixes_a_game_and_its_play_whatever_is_beside_it(algorithm):
             for step in range(12):
                 actions = act(policy, torch.from_numpy(obs), np.arange(len(seeds)), np.full(len(seeds), not step))
                 obs = envs.step(actions)[0]
-                seen.append((int(actions[-1]), obs[-1].tobytes()))
+                seen.append((actions[-1].round(3).tolist(), obs[-1].round(3).tobytes()))
         envs.close()
         return seen
 

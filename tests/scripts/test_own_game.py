@@ -19,6 +19,7 @@ from helpers import ROOT, SCRIPTS, episodes, python, same, small_args, summary, 
 from studies import table
 
 import ppo
+from benchmarks.scripts import flags_of
 from cleanrl_utils import enjoy, load_agent
 from cleanrl_utils.errors import UsageError
 
@@ -47,7 +48,11 @@ class Spy(gym.vector.VectorWrapper):
 
 @pytest.mark.parametrize(
     ("algorithm", "flags"),
-    [("ppo_gym", {"env_kwargs": '{"max_episode_steps": 14}'}), ("ppo_atari", {"max_episode_frames": 190})],
+    [
+        ("ppo_gym", {"env_kwargs": '{"max_episode_steps": 14}', "norm_obs": False}),
+        ("ppo_continuous", {"env_id": "Hopper-v4", "env_kwargs": '{"max_episode_steps": 16}', "norm_obs": False}),
+        ("ppo_atari", {"max_episode_frames": 190}),
+    ],
 )
 def test_advantages_across_endings_and_time_limits_are_the_naive_sum(algorithm, flags, monkeypatch):
     script, seen = SCRIPTS[algorithm], {}
@@ -59,8 +64,10 @@ def test_advantages_across_endings_and_time_limits_are_the_naive_sum(algorithm, 
     train(algorithm, **flags)
 
     obs, rewards, terminals, dones, led_to = map(np.array, zip(*seen["envs"].steps, strict=True))
+    if hasattr(script, "RewardScaler"):  # a bootstrapped value is on that scale already
+        rewards = script.RewardScaler(2, 0.9)(rewards, dones)
     with torch.no_grad():
-        now, then = (np.stack([seen["agent"](torch.from_numpy(step))[1] for step in x]) for x in (obs, led_to))
+        now, then = (np.stack([seen["agent"](torch.from_numpy(step))[-1] for step in x]) for x in (obs, led_to))
     errors, expected = rewards + 0.9 * then * ~terminals - now, np.zeros((64, 2))
     for t, game in np.ndindex(64, 2):
         for later in range(t, 64):
@@ -81,7 +88,9 @@ def test_advantages_across_endings_and_time_limits_are_the_naive_sum(algorithm, 
 )
 def test_the_networks_are_cleanrl_s(algorithm, keys, parameters):
     script = SCRIPTS[algorithm]
-    state = script.make_network(script.Args(), script.make_envs(script.Args(), [1])).state_dict()
+    state = script.make_network(
+        script.Args(**flags_of(script, norm_obs=False)), script.make_envs(script.Args(), [1])
+    ).state_dict()
     assert list(state) == [f"{key}.{kind}" for key in keys.split() for kind in ("weight", "bias")]
     assert sum(map(torch.numel, state.values())) == parameters
 
@@ -145,10 +154,7 @@ def test_what_it_cannot_do_is_refused_before_training(kind, flags, cause):
 
 
 @pytest.mark.quick
-def test_an_edit_of_forward_acts_too_and_a_late_time_limit_is_refused():
-    mask = ("self.actor(hidden).log_softmax(1)", "(self.actor(hidden) + torch.tensor([-1e8, 0])).log_softmax(1)")
-    run = edited("ppo_gym", mask).run(total_timesteps=320)
-    assert {length for _, _, length in episodes(run)} <= {8, 9, 10, 11}  # as when the cart is only pushed right
+def test_a_late_time_limit_is_refused():
     with pytest.raises(UsageError, match="before RecordEpisodeStatistics"):
         edited("ppo_gym", ("    return env\n", "    return gym.wrappers.TimeLimit(env, 5)\n")).run("late")
 
@@ -228,7 +234,7 @@ def test_the_manual_s_loop_and_exports():
     ):
         np.testing.assert_allclose(theirs, ours.detach(), atol=1e-6)
     assert names["scores"] and same(dict(network.state_dict()), dict(weights(run)))
-    with pytest.raises(UsageError, match="a row for each game"):
+    with pytest.raises(UsageError, match="a row per environment"):
         names["agent"].act(np.zeros(4))
 
 

@@ -32,13 +32,27 @@ def flags(algorithm):
         ("dqn", "pqn", "Args check QNetwork make_network Batch td_loss train"),
         ("dqn", "rainbow", "Args check QNetwork make_network Batch ReplayBuffer td_target td_loss train"),
         ("ppo", "ppo_atari", "Args check make_envs Agent make_network make_policy train"),
-        ("ppo_atari", "ppo_gym", "Args check make_env make_envs Agent normalize train"),
+        (
+            "ppo_atari",
+            "ppo_gym",
+            "Args check make_env make_envs Agent make_network make_policy Batch gae normalize ppo_loss train",
+        ),
+        (
+            "ppo_gym",
+            "ppo_continuous",
+            "Args check make_env make_envs Agent make_network make_policy Batch log_prob_of ppo_loss train",
+        ),
+        ("ppo_continuous", "sac", "Args check Agent make_network make_policy Batch train"),
         ("dqn", "ppo_atari", "Args check make_network make_policy Batch train"),
     ],
 )
 def test_definitions_of_one_name_are_the_same(one, other, own):
     first, second = definitions(one), definitions(other)
     assert {name for name in first.keys() & second.keys() if first[name] != second[name]} == set(own.split())
+
+
+def test_every_ppo_scales_rewards_alike():
+    assert definitions("ppo")["RewardScaler"] == definitions("ppo_gym")["RewardScaler"]
 
 
 def test_all_that_the_recurrent_script_changes_in_ppo_s_loop_and_loss_is_about_memory():
