@@ -211,6 +211,9 @@ class Agent(nn.Module):
         inputs = observations.inputs(envs.single_observation_space, norm_obs, detect_images)
         encoders = [cnn(*one.shape) if one.is_image else nn.Identity() for one in inputs]
         features = sum(512 if one.is_image else one.shape[0] for one in inputs)
+        if len(inputs) > 1 and not inputs[-1].is_image:  # a few numbers would be lost among an image's features
+            encoders[-1] = nn.Sequential(nn.Linear(inputs[-1].shape[0], 256), nn.Tanh())
+            features += 256 - inputs[-1].shape[0]
         self.input, self.network = inputs[0], encoders[0]
         self.others = nn.ModuleList(map(nn.Sequential, inputs[1:], encoders[1:]))
 
