@@ -19,7 +19,7 @@ $(READY): pyproject.toml constraints.txt cleanrl_utils/__init__.py
 	@$(BIN)/python -c 'from cleanrl_utils.accelerate import gpu; print(gpu.verdict())'
 	touch $@
 
-# docs/results.md says how these flags were found. After Ctrl-C, the same command continues; more STEPS extend it.
+# docs/pqn.md says how these flags were found. After Ctrl-C, the same command continues; more STEPS extend it.
 pong: $(READY)
 	$(BIN)/python pqn_atari.py --env-id PongNoFrameskip-v4 --seed $(SEED) --run-dir runs/pong-$(SEED) --save-model \
 		--total-timesteps $(STEPS) --num-envs 16 --num-steps 64 --num-minibatches 16 --update-epochs 2 \

@@ -162,8 +162,9 @@ def check(args: Args) -> None:
             "--num-envs": args.num_envs * atari.ENV_BYTES,
         }
     )
-    if args.total_timesteps < args.learning_starts + args.train_frequency:
-        print("warning: the run ends before its first update; lower --learning-starts or raise --total-timesteps.")
+    first_update = max(args.learning_starts + args.train_frequency, args.n_step * args.num_envs + 1)
+    if args.total_timesteps < first_update:
+        print(f"warning: the run ends before its first update, at step {first_update:,}; raise --total-timesteps.")
 
 
 def make_env(

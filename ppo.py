@@ -1,7 +1,7 @@
 """Proximal Policy Optimization for discrete actions on any Gymnasium environment (Schulman et al., arXiv:1707.06347).
 
     python ppo.py --env-id CartPole-v1
-    python ppo.py --env-id my_game:MyGame-v0 --env-kwargs '{"size": 8}'
+    python ppo.py --env-id my_env:MyEnv-v0 --env-kwargs '{"size": 8}'
 
 The settings are CleanRL's, with three additions: observations and rewards are normalised, and illegal actions are
 masked. Images get a CNN, and other numbers two small MLPs. A truncated episode is bootstrapped from its final
@@ -32,7 +32,7 @@ from cleanrl_utils.run import Run
 class Args:
     # The environment
     env_id: str = "CartPole-v1"
-    """A Gymnasium id. For an environment that a module of yours registers: my_game:MyGame-v0."""
+    """A Gymnasium id. For an environment that a module of yours registers: my_env:MyEnv-v0."""
     env_kwargs: str = "{}"
     """More arguments for gym.make, as JSON."""
     ignore_obs: str = ""
@@ -340,7 +340,6 @@ def ppo_loss(agent: nn.Module, batch: Batch, clip_coef: Tensor, args: Args) -> d
     value_loss = 0.5 * value_errors.mean()
 
     entropy = -(all_log_probs.exp() * all_log_probs.clamp(min=-1e4)).sum() / len(values)  # a masked action has -inf
-    log_ratio, ratio = log_ratio.detach(), ratio.detach()
     return {
         "loss": policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy,
         "policy_loss": policy_loss,
@@ -422,7 +421,8 @@ def train(args: Args) -> dict[str, Any]:
             for t in range(args.num_steps):
                 legal = action_masks(infos)
                 obs[t], masks[t] = next_obs, True if legal is None else legal
-                chosen[t] = act(next_obs, legal, noise[t]).cpu().numpy()
+                legal_now = None if legal is None else accelerator.tensor(legal)
+                chosen[t] = act(accelerator.tensor(next_obs), legal_now, noise[t]).cpu().numpy()
                 run.lap("acting")
 
                 next_obs, rewards[t], terminations, truncations, infos = envs.step(chosen[t].copy())

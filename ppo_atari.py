@@ -3,7 +3,7 @@
     python ppo_atari.py --env-id BreakoutNoFrameskip-v4
 
 The settings are CleanRL's, with DQN's convolutions shared by the policy and the value. A truncated episode is
-bootstrapped from its final observation. docs/ppo.md has the equations and all departures from the paper.
+bootstrapped from its final observation. docs/ppo-pixels.md has the equations and all departures from the paper.
 """
 
 from collections.abc import Callable

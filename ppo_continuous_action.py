@@ -31,7 +31,7 @@ from cleanrl_utils.run import Run
 class Args:
     # The environment
     env_id: str = "HalfCheetah-v4"
-    """A Gymnasium id. For an environment that a module of yours registers: my_game:MyGame-v0."""
+    """A Gymnasium id. For an environment that a module of yours registers: my_env:MyEnv-v0."""
     env_kwargs: str = "{}"
     """More arguments for gym.make, as JSON."""
 
@@ -302,7 +302,6 @@ def ppo_loss(agent: nn.Module, batch: Batch, clip_coef: Tensor, args: Args) -> d
     value_loss = 0.5 * value_errors.mean()
 
     entropy = (std * math.sqrt(2 * math.pi * math.e)).log().sum(1).mean()
-    log_ratio, ratio = log_ratio.detach(), ratio.detach()
     return {
         "loss": policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy,
         "policy_loss": policy_loss,
@@ -382,7 +381,7 @@ def train(args: Args) -> dict[str, Any]:
             rewards, dones, final_values = np.zeros((3, *shape), np.float32)
             for t in range(args.num_steps):
                 obs[t] = next_obs
-                chosen[t] = act(next_obs, noise[t]).cpu().numpy()  # the environment clips it, and the loss does not
+                chosen[t] = act(accelerator.tensor(next_obs), noise[t]).cpu().numpy()  # only the environment clips it
                 run.lap("acting")
 
                 next_obs, rewards[t], terminations, truncations, infos = envs.step(chosen[t].copy())

@@ -3,7 +3,7 @@
     python ppo_procgen.py --env-id starpilot
     torchrun --standalone --nproc-per-node 4 ppo_procgen.py --num-envs 256
 
-The settings are those of Procgen's easy-mode benchmark, with the IMPALA network. docs/ppo.md has the equations
+The settings are those of Procgen's easy-mode benchmark, with the IMPALA network. docs/ppo-pixels.md has the equations
 and all departures from the papers.
 """
 

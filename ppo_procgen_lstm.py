@@ -4,7 +4,7 @@
     torchrun --standalone --nproc-per-node 4 ppo_procgen_lstm.py --num-envs 256
 
 A minibatch is the whole rollouts of some environments, replayed from the LSTM state (`memory`) that they began with.
-docs/ppo.md has the equations and all departures from the papers.
+docs/ppo-pixels.md has the equations and all departures from the papers.
 """
 
 from dataclasses import dataclass, replace
@@ -151,7 +151,7 @@ def check(args: Args) -> None:
     require(args.network == "impala" or args.model_scale == 1, "--model-scale applies to --network impala only")
     require(args.network == "impala" or not args.pool_head, "--pool-head applies to --network impala only")
     ranks, rollout = distributed.size(), args.num_envs * args.num_steps
-    size = f"{args.num_envs // ranks:,} games (--num-envs{' / ranks' * (ranks > 1)})"
+    size = f"{args.num_envs // ranks:,} environments (--num-envs{' / ranks' * (ranks > 1)})"
     require(args.num_envs % ranks == 0, f"--num-envs is the total, and must be a multiple of the {ranks} ranks")
     require(args.num_envs // ranks % args.num_minibatches == 0, f"--num-minibatches must divide the {size}")
     require(

@@ -182,6 +182,7 @@ def check(args: Args) -> None:
     checks.at_least(args, 1, "buffer_size", "batch_size", "n_step", "log_every")
     checks.at_least(args, 1, "train_frequency", "target_network_frequency", "hidden_size")
     checks.at_least(args, 2, "n_atoms")
+    checks.between(args, -1e30, 1e30, "v_min", "v_max")
     checks.positive(args, "tau", "adam_eps", "max_grad_norm", "prioritized_replay_eps")
     require(args.v_min < args.v_max, f"--v-min must be below --v-max, which is {args.v_max}")
     is_clamped = args.distributional and not args.clip_rewards and (args.v_min, args.v_max) == (-10, 10)
@@ -202,8 +203,9 @@ def check(args: Args) -> None:
             "--num-envs": args.num_envs * atari.ENV_BYTES,
         }
     )
-    if args.total_timesteps < args.learning_starts + args.train_frequency:
-        print("warning: the run ends before its first update; lower --learning-starts or raise --total-timesteps.")
+    first_update = max(args.learning_starts + args.train_frequency, args.n_step * args.num_envs + 1)
+    if args.total_timesteps < first_update:
+        print(f"warning: the run ends before its first update, at step {first_update:,}; raise --total-timesteps.")
 
 
 def make_env(

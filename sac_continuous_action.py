@@ -35,7 +35,7 @@ LOG_STD_MIN, LOG_STD_MAX = -5, 2
 class Args:
     # The environment
     env_id: str = "Hopper-v4"
-    """A Gymnasium id. For an environment that a module of yours registers: my_game:MyGame-v0."""
+    """A Gymnasium id. For an environment that a module of yours registers: my_env:MyEnv-v0."""
     env_kwargs: str = "{}"
     """More arguments for gym.make, as JSON."""
 
@@ -353,7 +353,7 @@ def train(args: Args) -> dict[str, Any]:
             if count.global_step < args.learning_starts and not args.load_model:
                 chosen = envs.action_space.sample()
             else:
-                chosen = act(obs).cpu().numpy()
+                chosen = act(accelerator.tensor(obs)).cpu().numpy()
             run.lap("acting")
 
             # Step and store. Where an episode ended, `next_obs` is the start of the next one.

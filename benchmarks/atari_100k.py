@@ -71,7 +71,7 @@ def agents(rows: list[Row]) -> dict[str, Scores]:
     ours: Scores = {}
     for row in rows:
         ours.setdefault(row["game"], []).append(row["score"])
-    (results,) = (source.results for source in baselines.sources() if source.is_evaluation)
+    (results,) = (source.results for source in baselines.sources() if source.name == "Atari-100k")
     returns = results.set_index(["agent", "game"]).returns
     published = {PAPER: PAPER, DOPAMINE: "DER"}
     return {OURS: ours} | {name: {game: returns[key, game.lower()] for game in ours} for name, key in published.items()}
@@ -81,18 +81,17 @@ def normalized(agent: Scores) -> list[np.ndarray]:
     return [np.array([scores.normalized(score, game) for score in runs]) for game, runs in agent.items()]
 
 
-def games_table(found: dict[str, Scores], rows: list[Row]) -> str:
+def games_table(found: dict[str, Scores]) -> str:
     names = [OURS, PAPER, DOPAMINE]
     body = [
         [
             game,
             *(f"{np.mean(found[name][game]):,.1f}" for name in names),
             "{:,.1f} to {:,.1f}".format(*np.percentile(found[DOPAMINE][game], NINE_TENTHS)),
-            ", ".join(sorted({row["commit"] for row in rows if row["game"] == game})),
         ]
         for game in found[OURS]
     ]
-    return markdown.table(["Game", *names, "Nine tenths of Dopamine's runs", "Our commit"], body)
+    return markdown.table(["Game", *names, "Nine tenths of Dopamine's runs"], body)
 
 
 def draw(found: dict[str, Scores], path: Path) -> None:
@@ -120,7 +119,7 @@ def main() -> None:
     if study := parser.parse_args().study:
         record(study, RESULTS)
         draw(agents(read(RESULTS)), FIGURE)
-    print(games_table(agents(read(RESULTS)), read(RESULTS)))
+    print(games_table(agents(read(RESULTS))))
 
 
 if __name__ == "__main__":

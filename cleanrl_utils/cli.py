@@ -32,8 +32,10 @@ def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
     """Parse flags. With `--resume DIR`, that run's saved flags are used in place of the defaults."""
     argv = sys.argv[1:] if argv is None else argv
     hints = typing.get_type_hints(args_class)
-    description = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")[0]
     if "-h" in argv or "--help" in argv:
+        description, *rest = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")
+        if rest and rest[0].startswith("    "):
+            print(f"Example:\n{rest[0]}\n", flush=True)
         tyro.cli(args_class, args=["--help"], description=description)  # which exits
     given = _values_by_field(argv, hints)
     words = [word for name, values in given.items() for word in _respell(name, hints[name], values)]

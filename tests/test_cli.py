@@ -132,6 +132,7 @@ BAD = {
         ("--v-min 10", "--v-min must be below"),
         ("--prioritized-replay-alpha -1", "--prioritized-replay-alpha"),
         ("--prioritized-replay-beta 2", "--prioritized-replay-beta"),
+        ("--v-max 1e39", "--v-max must be from"),
         ("--prioritized-replay-eps 0", "--prioritized-replay-eps"),
         ("--max-grad-norm 0", "--max-grad-norm"),
         ("--noop-max 500 --max-episode-frames 500", "--max-episode-frames must be from 516"),
@@ -145,8 +146,8 @@ BAD = {
         ("--num-steps 1e9 --total-timesteps 1e12", "GB of memory.*lower --num-steps"),
     ],
     "ppo_atari": [
-        ("--env-id CartPole-v1", "ppo.py plays any"),
-        ("--env-id my_game:Mine-v0", "ppo.py plays any"),
+        ("--env-id CartPole-v1", "ppo.py takes any"),
+        ("--env-id my_game:Mine-v0", "ppo.py takes any"),
         ("--noop-max -1", "--noop-max"),
         ("--num-minibatches 7", "must divide"),
     ],
@@ -168,14 +169,14 @@ BAD = {
         ("--buffer-size 1e12 --total-timesteps 1e12", "GB of memory.*lower --buffer-size"),
     ],
     "ppo_lstm": [
-        ("--num-minibatches 128", "must divide the 64 games"),
+        ("--num-minibatches 128", "must divide the 64 environments"),
         ("--network mlp", "impala, cnn, flat"),
         ("--network flat --pool-head", "--pool-head applies"),
         ("--lstm-size 0", "--lstm-size"),
         ("--lstm-size 1e6", "GB of memory.*lower --lstm-size"),
     ],
     "ppo": [
-        ("--env-id Acrobot-v1", "ppo.py plays any"),
+        ("--env-id Acrobot-v1", "ppo.py takes any"),
         ("--env-id starpilt", "did you mean starpilot"),
         ("--env-id PongNoFrameskip-v4", "use dqn_atari.py"),
         ("--distribution-mode memory", "it has easy, hard, extreme"),
@@ -203,6 +204,8 @@ BAD = {
 def test_bad_input_is_refused_before_any_folder_or_game(algorithm, line, cause, monkeypatch, capsys):
     Path("file").write_text("text")
     small = "--no-cuda --buffer-size 1000" if algorithm in ("dqn", "rainbow") else "--no-cuda"
+    if algorithm == "sac":
+        line, cause = (text.replace("--learning-rate", "--policy-lr") for text in (line, cause))
     assert re.search(cause, refusal(SCRIPTS[algorithm], f"{small} {line}", monkeypatch, capsys))
 
 

@@ -59,7 +59,7 @@ class Accelerator:
             self.threads = 1  # the cores belong to the environments, and torch's idle threads would spin on them
             gpu.set_up(self.device, self.precision, args.torch_deterministic)
             if not args.compile and not args.cuda_graphs:
-                self.notes.append("For more speed, try --cuda-graphs and --compile; see docs/performance.md.")
+                self.notes.append("For more speed, try --cuda-graphs and --compile; see docs/gpu.md.")
             if args.compile and args.torch_deterministic:
                 self.notes.append("With --compile a seed may not repeat exactly: some kernels add in any order.")
         else:

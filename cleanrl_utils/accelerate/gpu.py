@@ -82,7 +82,7 @@ def _is_nvidia_gpu(device: Path) -> bool:
 def _unusable() -> str:
     return (
         f"torch {torch.__version__} (CUDA {torch.version.cuda}) cannot use the GPU here "
-        f"({_ask_driver() or 'no driver answers'}); docs/install.md says which driver and build of torch it needs"
+        f"({_ask_driver() or 'no driver answers'}); docs/gpu.md says which driver and build of torch it needs"
     )
 
 

@@ -1,4 +1,7 @@
-"""Play a trained agent from a run folder, a model file or the Hugging Face Hub, and print its score."""
+"""Play a trained agent from a run folder, a model file or the Hugging Face Hub, and print its score.
+
+python -m cleanrl_utils.enjoy --run-dir runs/cartpole --capture-video
+"""
 
 import dataclasses
 import os

@@ -147,7 +147,7 @@ def _game_in(suite: Suite, env_id: str, valid_ids: Iterable[str]) -> str:
     problem = f"--env-id {env_id!r} is not in the {suite.name} suite"
     require(found is OTHER, f"{problem}; use {found.scripts}")
     close = difflib.get_close_matches(env_id, valid_ids, n=1)
-    advice = f"did you mean {close[0]}?" if close else "ppo.py plays any Gymnasium environment with discrete actions"
+    advice = f"did you mean {close[0]}?" if close else "ppo.py takes any Gymnasium environment with discrete actions"
     raise UsageError(f"{problem}; {advice}")
 
 

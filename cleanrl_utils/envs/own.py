@@ -30,7 +30,7 @@ _LEAVE_PLAY_ALONE = (
 def make_game(env_id: str, env_kwargs: str = "{}", render: bool = True, ignore: str = "") -> gym.Env:
     """`gym.make`, with discrete actions that start at 0, and without the comma-separated `Dict` keys in `ignore`.
 
-    With `render`, it draws images if it can. The module of `my_game:MyGame-v0` may also be in the current folder.
+    With `render`, it draws images if it can. The module of `my_env:MyEnv-v0` may also be in the current folder.
     """
     suite = ids.identify(env_id)[0]
     require(suite is ids.OTHER, f"--env-id {env_id} is in the {suite.name} suite; use {suite.scripts}")
@@ -66,7 +66,7 @@ def _make(env_id: str, options: dict[str, Any]) -> Any:
     except (gym.error.Error, ImportError, TypeError) as error:
         raise UsageError(
             f"--env-id {env_id} cannot be made: {first_line(error)}\n"
-            "The id of your own environment starts with its module, as in my_game:MyGame-v0."
+            "The id of your own environment starts with its module, as in my_env:MyEnv-v0."
         ) from None
     except Exception as error:
         error.add_note(f"If {env_id} can be open only once at a time, pass --num-envs 1, and no --eval-every.")

@@ -23,9 +23,10 @@ BANDS = {
     "stderr": "of one standard error to each side",
     "interval": "of the 95% bootstrap interval",
 }
-INTERVAL = "the 95% stratified bootstrap interval over seeds, if every game has two or more"
+INTERVAL = "the 95% stratified bootstrap interval over seeds, if every environment has two or more"
 SPREAD = "The mean over n seeds ± their standard deviation."
 COLUMNS = "experiment game seed training evaluation held_out gap normalized steps wall_time run_dir eval_epsilon code"
+MOST_DRAWN, BEST_DRAWN = 30, 12  # of more experiments than the first, figures show that many of the best
 # Experiments may differ in this provenance and still be compared. The rest describes the environment.
 AGENT_PROVENANCE = {"code", "imported code", "bf16", "extended_from", "pretraining", "onefile-rl"}
 
@@ -45,12 +46,21 @@ class Report:
         self.drawn = drawable(kept, options.score, notes)
         self.curves = self.drawn[["run_dir"]].merge(curves)
         self.matches = baselines.match(self.runs, notes) if options.baselines else []
-        self.looks = {name: figures.style(number) for number, name in enumerate(kept.experiment.unique())}
+        self.hidden = beyond_the_figures(self.drawn, options, notes)
+        shown = kept.experiment[~kept.experiment.isin(self.hidden)].unique()
+        self.looks = {name: figures.style(number) for number, name in enumerate(shown)}
         published = dict.fromkeys(name for match in self.matches for name in match.published.experiment)
         self.looks |= {name: figures.style(number, is_published=True) for number, name in enumerate(published)}
 
         # Captions repeat these notes, since a table travels to a paper without the rest of the report.
-        pooled, incomparable = pooled_by_name(runs, kept), not_comparable(self.runs, options.score)
+        by_experiment = self.runs.groupby("experiment", sort=False)
+        self.settings = {name: table for name, own in by_experiment if (table := study.settings_by_game(own)).size}
+        pooled = [
+            f"Settings by environment: the runs of {name} differ in {', '.join(table)}"
+            for name, table in self.settings.items()
+        ]
+        pooled += pooled_by_name(runs, kept)
+        incomparable = not_comparable(self.runs, options.score)
         notes += uneven(self.runs) + pooled + incomparable
         self.pooled = "".join(f" {note}." for note in pooled)
         self.incomparable = "".join(f" {note}." for note in incomparable)
@@ -68,6 +78,9 @@ class Report:
             self.final_scores()
             self.published_scores()
         self.curves_by_game()
+
+    def shown(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table[~table.experiment.isin(self.hidden)].copy()
 
     def add_table(self, label: str, caption: str, corner: str, table: pd.DataFrame) -> None:
         caption += self.pooled
@@ -89,6 +102,7 @@ class Report:
             table = pd.concat(lines, keys=range(len(lines)), names=["line", "x"]).reset_index()
             x_name = {"Steps": "step", f"Normalised {self.score_name}": "threshold"}.get(x_label, x_label.lower())
             tables.write_csv(self.options.out / f"{name}.csv", table.drop(columns="line").rename(columns={"x": x_name}))
+            table = self.shown(table)
             if "game" in table:
                 table["panel"] = table.game
             figures.curves(table, self.options.out / name, self.options.width, self.looks, x_label, y_label)
@@ -101,19 +115,27 @@ class Report:
             if signs := tables.beyond_pdflatex(name):
                 self.notes.append(f"Fonts: pdfLaTeX, and perhaps the figures, lack {signs} of {name}; see --name")
         self.markdown.append(markdown.table(["Experiment", "Differs in", "Protocol"], rows))
+        for name, table in self.settings.items():
+            self.add_table(
+                "settings", f"The settings of {name} that differ between environments.", "Environment", table
+            )
 
     def aggregates(self, runs: pd.DataFrame) -> None:
         rows, cells = [], {}
         for name, own in runs.groupby("experiment", sort=False):
             games = list(tables.by_game(own, "normalized").values())
-            cells[name] = {"Games": str(len(games)), "Runs": str(len(own))}
+            cells[name] = {"Environments": str(len(games)), "Runs": str(len(own))}
             for kind, aggregate in tables.AGGREGATES.items():
                 value = tables.estimate(games, aggregate)
                 rows.append({"experiment": name, "aggregate": kind, **value, "games": len(games), "runs": len(own)})
                 cells[name][kind] = tables.bracketed(**value)
         path = self.options.out / "aggregates"
         tables.write_csv(path.with_suffix(".csv"), rows)
-        figures.intervals(pd.DataFrame(rows), path, self.options.width, self.looks, f"Normalised {self.score_name}")
+        table = self.shown(pd.DataFrame(rows))
+        values = table.pivot(index="aggregate", columns="experiment", values="value").loc[list(tables.AGGREGATES)]
+        if runs.game.nunique() == 1:  # where the mean is the median, and with few seeds the IQM too
+            table = table[table["aggregate"].isin(values.round(9).drop_duplicates().index)]
+        figures.intervals(table, path, self.options.width, self.looks, f"Normalised {self.score_name}")
         caption = f"Aggregates of the {self.score_name}s: {'; '.join(runs.scale.unique())}. In brackets, {INTERVAL}."
         self.markdown += ["## Aggregates", "![Aggregates](aggregates.png)"]
         self.add_table("aggregates", caption + self.incomparable, "Experiment", pd.DataFrame(cells).T)
@@ -127,7 +149,7 @@ class Report:
         for suite, in_suite in runs.groupby("suite", sort=False):
             chosen = self.options.aggregate or ("median" if suite == "Atari" else "mean")
             kind = next(name for name in tables.AGGREGATES if name.lower() == chosen)
-            labels = {"aggregate": kind, "panel": f"{kind} over {suite} games".replace(" other", "")}
+            labels = {"aggregate": kind, "panel": f"{kind} over {suite} games".replace("other games", "environments")}
             for (name, own), split in itertools.product(in_suite.groupby("experiment", sort=False), (seen, "held_out")):
                 wanted = points[points.run_dir.isin(own.run_dir) & (points.curve == split)]
                 curves = tables.aligned(wanted, self.most_points)
@@ -169,18 +191,21 @@ class Report:
         path = self.options.out / "improvement"
         tables.write_csv(path.with_suffix(".csv"), rows)
         first = pd.DataFrame(rows).drop_duplicates("experiment").assign(aggregate="")
-        rival = first.over[0] if first.over.nunique() == 1 else "the first experiment on the same games"
+        rival = first.over[0] if first.over.nunique() == 1 else "the first experiment on the same environments"
         label = f"Probability of a higher {self.score_name} than {rival}"
-        figures.intervals(first, path, self.options.width, self.looks, label, is_probability=True)
+        figures.intervals(self.shown(first), path, self.options.width, self.looks, label, is_probability=True)
         self.markdown += ["## Probability of improvement", "![Probability of improvement](improvement.png)"]
         for rival, own in first.groupby("over", sort=False):
             caption = (
-                f"The probability that a run has a higher {self.score_name} than one of {rival}, on a game that both "
-                f"have played. A tie counts half. In brackets, {INTERVAL}.{self.incomparable}"
+                f"The probability that a run has a higher {self.score_name} than one of {rival}, on an environment "
+                f"that both have. A tie counts half. In brackets, {INTERVAL}.{self.incomparable}"
             )
             cells = [[str(row.games), tables.bracketed(row.value, row.low, row.high)] for row in own.itertuples()]
             self.add_table(
-                "improvement", caption, "Experiment", pd.DataFrame(cells, own.experiment, ["Games", "Probability"])
+                "improvement",
+                caption,
+                "Experiment",
+                pd.DataFrame(cells, own.experiment, ["Environments", "Probability"]),
             )
 
     def final_scores(self) -> None:
@@ -195,7 +220,7 @@ class Report:
         for column, title in titles.items():
             runs = self.runs if column == "training" else self.runs.assign(experiment=evaluated_as(self.runs))
             if runs[column].count():
-                self.add_table(column, f"{title}. {SPREAD}", "Game", tables.spread(runs, column))
+                self.add_table(column, f"{title}. {SPREAD}", "Environment", tables.spread(runs, column))
 
     def published_scores(self) -> None:
         means: list[pd.DataFrame] = []
@@ -204,7 +229,7 @@ class Report:
                 caption = f"{title}, at {match.steps:,} steps. {SPREAD} Published: {match.source.credit}."
                 if not means:
                     self.markdown.append("## Beside published results")
-                self.add_table(f"published-{split}", caption, "Game", baselines.comparison(match, scores))
+                self.add_table(f"published-{split}", caption, "Environment", baselines.comparison(match, scores))
                 mean = scores.groupby(["experiment", "game", "source"], sort=False).value.mean()
                 means.append(mean.reset_index(name="mean").assign(split=split, steps=match.steps))
         if means:
@@ -258,6 +283,17 @@ def drawable(runs: pd.DataFrame, score: str, notes: list[str]) -> pd.DataFrame:
     return runs[is_drawn]
 
 
+def beyond_the_figures(runs: pd.DataFrame, options: argparse.Namespace, notes: list[str]) -> list[str]:
+    """With too many experiments to draw, all but those in `--order` and those that rank best over the environments."""
+    if runs.experiment.nunique() <= MOST_DRAWN:
+        return []
+    ranks = runs[options.score].groupby(runs.game).rank(pct=True).groupby(runs.experiment).mean()
+    names = list(dict.fromkeys([*options.order, *ranks.sort_values(ascending=False, kind="stable").index]))
+    count = max(BEST_DRAWN, len(options.order))
+    notes.append(f"Not drawn: the figures show the best {count} of {len(names)} experiments, or those in --order")
+    return names[count:]
+
+
 def evaluated_as(runs: pd.DataFrame) -> pd.Series:
     """Names that split an experiment whose runs were evaluated with different epsilons."""
     epsilon = runs.eval_epsilon.map(str)
@@ -286,15 +322,19 @@ def pooled_by_name(runs: pd.DataFrame, kept: pd.DataFrame) -> list[str]:
 def not_comparable(runs: pd.DataFrame, score: str) -> list[str]:
     notes = []
     for suite, own in runs.groupby("suite", sort=False):
-        differing = study.differences(own.protocol)
+        differing = list(
+            dict.fromkeys(key for _, one in own.groupby("game") for key in study.differences(one.protocol))
+        )
         scored_games = {frozenset(one.game[one[score].notna()]) for _, one in own.groupby("experiment")}
         if len(scored_games) > 1:
-            differing.append("games")
+            differing.append("environments")
         if score != "training" and own.eval_epsilon.nunique() > 1:
             differing.append("eval_epsilon")
         differing += [key for key in study.differences(own.provenance) if key not in AGENT_PROVENANCE]
         if differing and own.experiment.nunique() > 1:
-            notes.append(f"Not comparable: the {suite} experiments differ in {', '.join(differing)}")
+            notes.append(
+                f"Not comparable: the {suite} experiments differ in {', '.join(differing)}".replace(" other ", " ", 1)
+            )
     return notes
 
 

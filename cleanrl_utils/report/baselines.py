@@ -62,7 +62,7 @@ def match(runs: pd.DataFrame, notes: list[str]) -> list[Match]:
             for steps in source.results.steps.unique()
         ]
         if not options:
-            notes.append(f"No baseline: none is known for the games of {name}")
+            notes.append(f"No baseline: none is known for the environments of {name}")
             continue
         source, steps = min(options, key=functools.partial(distance, own.iloc[0]))
         if own.model.any():

@@ -12,6 +12,7 @@ by seconds), "evaluation", "held_out" or "metric {tag}".
 """
 
 import argparse
+import difflib
 import math
 from collections import ChainMap
 from collections.abc import Iterable
@@ -62,6 +63,7 @@ def load(options: argparse.Namespace, notes: list[str]) -> tuple[pd.DataFrame, p
     if not rows:
         return pd.DataFrame(), pd.DataFrame()
     runs = pd.DataFrame(rows).astype(dict.fromkeys(["training", "evaluation", "held_out"], float))
+    notes += misspelt(reference, runs.game[runs.minimum.isna()].unique(), runs.game)
     runs["gap"] = runs.evaluation - runs.held_out
     runs["normalized"] = (runs[options.score] - runs.minimum) / (runs.maximum - runs.minimum)
     return pool(runs, options), pd.concat(curves, names=["run_dir", "curve", "x"]).reset_index(name="value")
@@ -83,6 +85,17 @@ def read_reference_scores(path: Path) -> dict[str, tuple[float, float]]:
         game = ids.identify(name.strip())[1]
         require(reference.setdefault(game, (low, high)) == (low, high), f"{path} has {name} twice")
     return reference
+
+
+def misspelt(reference: Iterable[str], lacking: Iterable[str], games: pd.Series) -> list[str]:
+    """Notes on the unused rows of `--reference-scores` that look like the id of an environment without one."""
+    used = {*games, *games.str.rpartition(":")[2]}
+    unused = {name.lower(): name for name in reference if name not in used}
+    return [
+        f"Not matched: --reference-scores has {unused[close]}; did you mean {game}?"
+        for game in lacking
+        for close in difflib.get_close_matches(game.rpartition(":")[2].lower(), unused, n=1, cutoff=0.8)
+    ]
 
 
 def read_episodes(folder: Path, summary: Row | None) -> np.ndarray:
@@ -258,7 +271,9 @@ def pool(runs: pd.DataFrame, options: argparse.Namespace) -> pd.DataFrame:
     runs["folder"] = runs.run_dir.map(named_folder)
     family = runs.folder.map(names).where(runs.folder != "", runs.exp_name)
     script = runs.script.groupby(runs.code).transform("first").where(runs.code != "unknown", runs.script)
-    family = family.mask(script.groupby(family).transform("nunique") > 1, family + " (" + script + ")")
+    scope = runs.game.where(runs.folder != "", "")  # under --name, each environment may have its own script
+    has_several = script.groupby([family, scope]).transform("nunique").groupby(family).transform("max") > 1
+    family = family.mask(has_several, family + " (" + script + ")")
     runs = pd.concat(split_family(name, members, options.score) for name, members in runs.groupby(family)).sort_index()
     number = runs.groupby("label").group.rank("dense").astype(int)  # shortened labels may be equal
     runs["label"] = runs.label.mask(number > 1, runs.label + " #" + number.astype(str))
@@ -267,14 +282,17 @@ def pool(runs: pd.DataFrame, options: argparse.Namespace) -> pd.DataFrame:
     require_known("--name", renamed, runs.label)
     runs["experiment"] = runs.label.replace(renamed)
     require_known("--order", options.order, runs.experiment)
-    for name, members in runs.groupby("experiment"):
+    # An experiment that was named may have settings for each environment. Those on one environment must agree.
+    is_named = (runs.folder != "") | runs.label.isin(renamed)
+    scope = runs.game.where(is_named.groupby(runs.experiment).transform("any"), "")
+    for (name, _), members in runs.groupby(["experiment", scope]):
         flags = ", ".join(differences(members.method))
         require(not flags, f"--name: experiments that differ in {flags} would be called {name!r}; name them apart")
         protocol = ", ".join(differences(members.protocol[members.finished]))
         require(
             not protocol,
             f"cannot pool different protocols: {protocol} differs among the runs of {name}.\n"
-            "Report on them separately, or tell them apart with --name FOLDER NAME.",
+            "Give each protocol its own --name FOLDER NAME. Under one name, each environment may have its own.",
         )
     runs["place"] = runs.experiment.map([*options.order, *runs.experiment].index)
     return runs.sort_values(["place", "game", "seed"])
@@ -289,10 +307,12 @@ def require_known(flag: str, names: Iterable[str], known: pd.Series) -> None:
 def split_family(name: str, runs: pd.DataFrame, score: str) -> pd.DataFrame:
     """Adds each run's `method`, the `group` of runs that share it and their provenance, and that group's `label`."""
     flags = method_flags(runs, score)
+    method = flags.to_dict("index")
     made_by = pd.DataFrame(list(runs.provenance), runs.index)  # NaN where a key does not apply to a run
     made_by = made_by.sort_index(axis=1).rename(columns=lambda key: f"run's {key}" if key in flags else key)
-    if runs.folder.all():  # --name pools a folder whatever its provenance
+    if runs.folder.all():  # --name pools a folder whatever its provenance, and each environment's own settings
         made_by[:] = ""
+        flags.loc[:, flags.groupby(runs.game).nunique().max() <= 1] = ""
     is_splitting = made_by.groupby(first_equal_row(flags)).transform("nunique") > 1
     group = first_equal_row(made_by.where(is_splitting).join(flags))
 
@@ -310,9 +330,7 @@ def split_family(name: str, runs: pd.DataFrame, score: str) -> pd.DataFrame:
         labels += values.map(lambda value, key=column: f" {key}={short(value)}" if pd.notna(value) else "")
     if hidden := settings.shape[1] - shown.shape[1]:
         labels += f" +{hidden} more"
-    return runs.assign(
-        method=flags.to_dict("index"), group=group, label=group.map(labels), settings=group.map(settings.T.to_dict())
-    )
+    return runs.assign(method=method, group=group, label=group.map(labels), settings=group.map(settings.T.to_dict()))
 
 
 def method_flags(runs: pd.DataFrame, score: str) -> pd.DataFrame:
@@ -353,6 +371,17 @@ def hashable(value: object) -> object:
 def short(value: object) -> str:
     text = str(float(f"{value:.6g}") if isinstance(value, float) else value)
     return text if len(text) <= 32 else f"{text[:16]}…{text[-15:]}"
+
+
+def settings_by_game(runs: pd.DataFrame) -> pd.DataFrame:
+    """For one experiment: a row for each environment, and a column for each setting that differs between them."""
+    first = runs.drop_duplicates("game")
+    rows = [
+        {"script": run.script, **run.protocol, "total_timesteps": run.args["total_timesteps"], **run.method}
+        for run in first.itertuples()
+    ]
+    table = pd.DataFrame(rows, first.game, dtype=object).drop(columns="exp_name")
+    return table.loc[:, table.nunique() > 1].fillna("").map(short)
 
 
 def drop_repeats(runs: pd.DataFrame, notes: list[str]) -> pd.DataFrame:

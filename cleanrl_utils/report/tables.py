@@ -107,7 +107,7 @@ def latex_name(text: str) -> str:
 
 
 def latex_tabulars(table: pd.DataFrame, corner: str, width: float) -> list[str]:
-    """One tabular, or as many as it takes to fit `width` inches and a page. The cells are numbers, as text."""
+    """One tabular, or as many as it takes to fit `width` inches and a page. The cells are text."""
 
     def inches(text: str) -> float:
         return 0.058 * len(text) + 0.14  # with the gap between columns
@@ -115,17 +115,19 @@ def latex_tabulars(table: pd.DataFrame, corner: str, width: float) -> list[str]:
     room, most_rows = width - min(1, inches(max(table.index, key=len))), 40
     header_widths = pd.Series(table.columns.map(inches), table.columns).clip(upper=0.9)
     widths = table.map(inches).max().clip(lower=header_widths)
-    if widths.sum() > room:  # what is in brackets goes under its number
+    is_crowded = widths.sum() > room
+    if is_crowded:  # what is in brackets goes under its number
         most_rows = 20
         widths = table.map(lambda cell: max(map(inches, cell.split(" (")))).max().clip(lower=header_widths)
-        table = table.replace(r" \(", r"\\par(", regex=True)
     parts: list[list[str]] = [[]]
     for column in table.columns:
         if parts[-1] and widths[[*parts[-1], column]].sum() > room:
             parts.append([])
         parts[-1].append(column)
 
-    table = table.replace({"-": "$-$", "±": r"$\\pm$"}, regex=True)
+    table = table.map(latex_escape).replace("-", "$-$", regex=True)
+    if is_crowded:
+        table = table.replace(r" \(", r"\\par(", regex=True)
     tabulars = []
     for columns in parts:
         layout = "".join(rf">{{\centering\arraybackslash}}p{{{widths[name] - 0.06:.2f}in}}" for name in columns)

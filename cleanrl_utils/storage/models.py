@@ -180,7 +180,7 @@ def require_made_for(model: Model, algorithm: str, env_id: str) -> None:
     trained_on = model.flags.get("env_id", env_id)
     require(
         ids.identify(trained_on) == ids.identify(env_id),
-        f"{model.path} was trained on another game, {trained_on}, not {env_id}; change --env-id",
+        f"{model.path} was trained on another environment, {trained_on}, not {env_id}; change --env-id",
     )
 
 

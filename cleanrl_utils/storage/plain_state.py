@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from cleanrl_utils.storage import serialization
 
 _MOMENTS = ("mean", "var", "count")
+_WITH_OWN_BOOKKEEPING = ("cleanrl_utils.accelerate", "cleanrl_utils.ring", "cleanrl_utils.priorities")  # in `_names`
 _OF_THIS_PROCESS = ("training", "fused")  # a module's mode, and whether an LSTM uses cuDNN
 
 
@@ -26,7 +27,7 @@ def read(parts: dict[str, Any]) -> dict[str, Any]:
     """Each number or text, as in `agent.temperature`. A tensor of one number is given as a list of that number."""
     found: dict[str, Any] = {}
     for prefix, holder in _holders(parts).items():
-        is_ours = type(holder).__module__.startswith("cleanrl_utils.")
+        is_ours = type(holder).__module__.startswith(_WITH_OWN_BOOKKEEPING)
         for name, value in vars(holder).items():
             if name in _OF_THIS_PROCESS or (is_ours and name.startswith("_")):
                 continue

@@ -110,7 +110,7 @@ class RunFolder:
         except (BlockingIOError, PermissionError):
             raise UsageError(f"--run-dir: another process is using {self.path}; stop it, or wait for it") from None
         except OSError:
-            say("warning: this file system has no locks, so a second process here will not be refused.")
+            say("warning: this file system has no locks, so a second process here will not be stopped.")
         if is_new:
             self._made.append(path)
 

@@ -25,7 +25,7 @@ Sources = dict[str, bytes]  # by path from the script's folder, the script first
 def collect(script: Path, env_id: str = "", *folders: Path, step: float | None = None) -> Sources:
     """The script and all that it imports from its own folder, inside functions too.
 
-    The module of an id such as `my_game:MyGame-v0` counts as imported, and may also be in one of `folders`.
+    The module of an id such as `my_env:MyEnv-v0` counts as imported, and may also be in one of `folders`.
     In a run folder, `step` asks for the versions that trained that step.
     """
     sources = {script.name: _read(script, script.stem, step)}
@@ -54,13 +54,13 @@ def _read(path: Path, module: str, step: float | None) -> bytes:
 
 
 def _import_of(env_id: str) -> bytes:
-    """The statement that Gymnasium runs for an id such as `my_game:MyGame-v0`."""
+    """The statement that Gymnasium runs for an id such as `my_env:MyEnv-v0`."""
     return f"import {env_id.partition(':')[0]}".encode() if ":" in env_id else b""
 
 
 @functools.lru_cache(64)  # most runs of a study hold the same files
 def _imports(source: bytes, package: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
-    """Each name that may be a module, and each of its parents. An entry point, as in "my_game:MyGame", names one."""
+    """Each name that may be a module, and each of its parents. An entry point, as in "my_env:MyEnv", names one."""
     names = []
     for node in ast.walk(_parse(source)):
         if isinstance(node, ast.Import):

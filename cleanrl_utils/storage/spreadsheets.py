@@ -1,4 +1,4 @@
-"""Parsing a CSV file that a spreadsheet has saved, with any separator, number format, title or order of columns."""
+"""Parsing a CSV file as a spreadsheet saves it, with any separator, number format, title, comments or column order."""
 
 import csv
 import re
@@ -20,6 +20,11 @@ def parse(path: Path, text: str, kinds: Mapping[str, Any]) -> np.ndarray:
         cells, separator = find_cells(path, text, list(kinds))
     except csv.Error as error:
         raise UsageError(f"{path} is not a table ({error}); put back a copy") from None
+
+    # A row of units under the header has no number in it.
+    first = [cell for _, name, cell in cells[: len(kinds)] if kinds[name] is not object]
+    if any(first) and not any(re.match(r"(?i)[-+\u2212]?([.,]?\d|inf$|nan$)", cell) for cell in first):
+        cells = cells[len(kinds) :]
 
     # A format is a decimal mark and a thousands separator. Those in one list are equally likely.
     candidates = [[(".", ","), (",", ".")]]
@@ -49,7 +54,7 @@ def parse(path: Path, text: str, kinds: Mapping[str, Any]) -> np.ndarray:
 
 def find_cells(path: Path, text: str, wanted: list[str]) -> tuple[list[tuple[int, str, str]], str]:
     """The line, column and text of each cell in the `wanted` columns, row by row; and the file's separator."""
-    lines = text.splitlines(keepends=True)
+    lines = ["\n" if re.match(r'\s*"?#', line) else line for line in text.splitlines(keepends=True)]  # no comments
     headers = [
         (number, separator, ["_".join(name.lower().split()) for name in row])
         for number, line in enumerate(lines[:HEADER_LINES], 1)

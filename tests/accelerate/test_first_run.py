@@ -50,7 +50,7 @@ def notes(**flags):
     ("answer", "build", "words"),
     [
         ("echo 'NVIDIA A100, 535.104.05'", "13.0", "(CUDA 13.0) cannot use the GPU here (NVIDIA A100, 535.104.05)"),
-        ("echo 'NVIDIA H100, 580.1'; echo 'Other, 580.1'", None, "(NVIDIA H100, 580.1); docs/install.md"),
+        ("echo 'NVIDIA H100, 580.1'; echo 'Other, 580.1'", None, "(NVIDIA H100, 580.1); docs/gpu.md"),
         ("echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18", "13.0", "no driver answers"),
         (None, "13.0", "no driver answers"),
     ],
@@ -76,7 +76,7 @@ def test_a_gpu_that_is_hidden_on_purpose_gets_no_warning(machine, monkeypatch):
 def test_a_listed_gpu_for_which_torch_has_no_kernels_is_refused_before_anything_is_made(machine, monkeypatch):
     machine("echo 'Tesla V100, 580.1'", is_listed=True)
     monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("CUDA error: no kernel image\nmore")))
-    with pytest.raises(UsageError, match=r"Tesla V100, .* docs/install.md .* \(CUDA error: no kernel image\)$"):
+    with pytest.raises(UsageError, match=r"Tesla V100, .* docs/gpu.md .* \(CUDA error: no kernel image\)$"):
         train("dqn", cuda=True)
     assert not Path("run").exists() and "V100" in gpu.verdict()
 

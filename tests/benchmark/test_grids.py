@@ -171,7 +171,7 @@ def test_a_script_that_cannot_start_is_refused(capfd):
         (["--grid", "gamma=0.9,1.1"], "gamma=1.1/maze__seed1: --gamma must be from 0 to 1"),
         (["--grid", "distribution-mode=easy,memory"], "distribution-mode=memory/bigfish__seed1"),
         (["--grid", "load-model={env_id}.model"], "there is no model file at .*bigfish.model"),
-        (["--grid", "load-model=maze.model"], "trained on another game, maze"),
+        (["--grid", "load-model=maze.model"], "trained on another environment, maze"),
         (["--grid", "load-model=."], "not a finished run"),
         ([], r"bigfish__seed1 holds a run with other flags: --gamma 0.999 \(saved: 0.5\)"),
     ],

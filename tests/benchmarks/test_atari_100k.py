@@ -55,9 +55,10 @@ def test_published_agents_have_their_published_aggregates(monkeypatch):
     found = {row[0].split()[0]: dict(zip(header, row, strict=True)) for row in rows if "26 games" in row[0]}
     published = {"der": ("0.250",) * 3, "DER (published)": ("0.183", "0.189", "0.350")}
     published |= {header[2]: ("0.142", "0.161", "0.285"), "DrQ(eps) (published)": ("0.280", "0.313", "0.465")}
+    assert found["IQM"]["BBF (published)"] == "0.940"
     for name, values in published.items():
         assert tuple(found[kind][name] for kind in ("IQM", "Median", "Mean")) == values
-    assert {row["split"] for row in table("baselines.csv")} == {"evaluation"} and len(header) == 9
+    assert {row["split"] for row in table("baselines.csv")} == {"evaluation"} and len(header) == 10
     assert len(lines(sheets["curves_by_step"])) == 1  # evaluations are not drawn among training returns
 
 
@@ -82,7 +83,7 @@ def test_a_game_outside_the_suite_costs_only_its_own_row(monkeypatch, capsys):
     drawn(monkeypatch, "--baselines")
     assert {row["game"] for row in table("baselines.csv")} == {"hero"}
     assert "no figures for asteroids" in capsys.readouterr().out
-    assert "evaluation of 10 or 100 games" in Path("reports/report.md").read_text()
+    assert "evaluation of 10 or 100 episodes" in Path("reports/report.md").read_text()
 
 
 def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe(capsys):
@@ -107,6 +108,6 @@ def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe(capsys
 
 def test_the_manual_follows_from_the_record():
     rows = atari_100k.read(atari_100k.RESULTS)
-    assert atari_100k.games_table(atari_100k.agents(rows), rows) in (ROOT / "docs" / "atari-100k.md").read_text()
+    assert atari_100k.games_table(atari_100k.agents(rows)) in (ROOT / "docs" / "atari-100k.md").read_text()
     atari_100k.draw(atari_100k.agents(rows), Path("figure.png"))
     assert Path("figure.png").read_bytes().startswith(b"\x89PNG")

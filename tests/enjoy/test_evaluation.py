@@ -57,7 +57,7 @@ def test_a_game_that_never_ends_is_cut_and_says_so(monkeypatch):
     idle = network("dqn")
     idle.network[9].bias.data[0] = 1000  # never fires, so the ball never appears
     evaluation = loop.play(dqn_atari, dqn_atari.Args(eval_episodes=1, eval_epsilon=0, max_episode_frames=630), idle)
-    assert (evaluation.lengths, evaluation.cut) == ([150], [True]) and "1 cut at the frame cap" in str(evaluation)
+    assert (evaluation.lengths, evaluation.cut) == ([150], [True]) and "1 reached the frame cap" in str(evaluation)
 
 
 class FixedLength(gym.Env):
@@ -183,7 +183,7 @@ def test_a_bare_model_whose_tensors_fit_is_not_played_by_another_network():
         ("optimizer.step()", "optimizer.step(None)", True),
         ("from torch import Tensor, nn", "from torch import Tensor, nn, optim  # a comment", True),
         ("from torch import Tensor, nn", "from mine import Tensor, nn", False),
-        ("nn.ReLU(", "nn.SiLU(", False),
+        ("super().__init__()", "super().__init__(); self.eval()", False),
         ("    def policy(", "    network.train()\n    def policy(", False),
     ],
 )
@@ -202,7 +202,7 @@ class Payload:
 @pytest.mark.parametrize(
     ("file", "flags", "cause"),
     [
-        ("pong", "--env-id SpaceInvaders", "trained on another game, Pong"),
+        ("pong", "--env-id SpaceInvaders", "trained on another environment, Pong"),
         ("bare", "--env-id Pong", r"other actions: network.9.weight is \(4, 512\), not \(6, 512\)"),
         ("bare", "", "give --env-id"),
         ("bare", "--env-id Breakout --num-levels 3", "does not apply"),
@@ -241,12 +241,12 @@ def test_the_window_shows_the_game(monkeypatch):
     with enjoy.window("title") as show:
         import pygame
 
-        show(frame)
+        show(envs := SimpleNamespace(render=lambda: [frame], metadata={}))
         screen = pygame.display.get_surface()
         assert screen.get_size() == (320, 420) and screen.get_at((2, 0))[:3] == (255, 0, 0)
         pygame.event.post(pygame.event.Event(pygame.QUIT))
         with pytest.raises(Stopped):
-            show(frame)
+            show(envs)
 
 
 def test_normalised_scores():

@@ -104,10 +104,10 @@ class Faulty(gym.vector.VectorWrapper):
 
 def with_fault(monkeypatch, algorithm, after, fault, in_evaluation=False):
     def make_envs(args, seeds, video_name=None):
-        envs = cue_games(algorithm)(args, seeds) if algorithm != "ppo_gym" else plain(args, seeds)
+        envs = plain(args, seeds)
         return Faulty(envs, after, fault) if (len(seeds) == args.num_envs) != in_evaluation else envs
 
-    plain = SCRIPTS[algorithm].make_envs
+    plain = SCRIPTS[algorithm].make_envs if algorithm == "ppo_gym" else cue_games(algorithm)
     monkeypatch.setattr(SCRIPTS[algorithm], "make_envs", make_envs)
 
 

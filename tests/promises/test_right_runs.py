@@ -29,7 +29,9 @@ def played(**source):
 
 
 def assert_close(ours, theirs):
-    torch.testing.assert_close(dict(ours), dict(theirs), atol=1e-20, rtol=0)
+    """Observation statistics move even where the weights stand still."""
+    learned = ({name: tensor for name, tensor in one.items() if ".norm." not in name} for one in (ours, theirs))
+    torch.testing.assert_close(*learned, atol=1e-20, rtol=0)
 
 
 def test_b6_a_snapshot_is_played_with_the_modules_that_it_trained_with():
@@ -171,7 +173,8 @@ class Noisy(gym.ObservationWrapper):
     + [(Renamed, "Async", True)],
 )
 def test_b10_statistics_that_the_model_would_lack_are_refused_under_any_name(wrapper, vector, is_refused):
-    script = edited("ppo_gym", ("    return env\n", "    return wrapper(env)\n"), ("SyncVector", f"{vector}Vector"))
+    vectorized = ("own.SyncVectorEnv(thunks)", f'gym.vector.{vector}VectorEnv(thunks, autoreset_mode="SameStep")')
+    script = edited("ppo_gym", ("    return env\n", "    return wrapper(env)\n"), vectorized)
     script.wrapper = wrapper
     if is_refused:
         with pytest.raises(UsageError, match=r"saw in earlier episodes.*buffers of the network"):
@@ -282,6 +285,8 @@ def test_b14_a_transferred_head_is_fresh_exactly_where_the_actions_differ(algori
     loaded = {name: tensor for name, tensor in given.items() if name not in head and tensor.shape == fresh[name].shape}
     assert head <= fresh.keys() and len(loaded) > 5
     assert_close(tuned, fresh | loaded)
+    if algorithm == "ppo_gym":
+        assert tuned["input.norm.count"] == (32 if head else 64)
 
 
 @pytest.mark.parametrize("source", ["source", "source/snapshots/64.cleanrl_model", "source/ppo_procgen.cleanrl_model"])

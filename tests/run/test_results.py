@@ -23,6 +23,7 @@ from helpers import (
 from benchmarks.scripts import flags_of
 from cleanrl_utils import enjoy, load_agent
 from cleanrl_utils.errors import RunError, UsageError
+from cleanrl_utils.evals import loop
 from cleanrl_utils.run import Run
 from cleanrl_utils.storage import models
 
@@ -129,15 +130,16 @@ def test_a_loaded_agent_acts_as_enjoy_does_and_its_network_exports(algorithm):
     run = train(algorithm, total_timesteps=96, **flags)
     agent, by_enjoy = load_agent(run), []
     with pytest.MonkeyPatch.context() as patch:
-        act = enjoy.loop.act
-        patch.setattr(enjoy.loop, "act", lambda *inputs: by_enjoy.append(act(*inputs)) or by_enjoy[-1])
+        act = loop.act
+        patch.setattr(loop, "act", lambda *inputs: by_enjoy.append(act(*inputs)) or by_enjoy[-1])
         length = enjoy.enjoy(enjoy.Args(run_dir="run", eval_episodes=1, cuda=False)).lengths[0]
     envs, ours = agent.make_envs(), []
     obs, _ = envs.reset()
     for _ in range(length):
         ours.append(agent.act(obs))
         obs = envs.step(ours[-1])[0]
-    assert [actions[0] for actions in ours] == [actions[0] for actions in by_enjoy] and not agent.network.training
+    same_actions = np.allclose([actions[0] for actions in ours], [actions[0] for actions in by_enjoy], atol=1e-6)
+    assert same_actions and not agent.network.training
 
     inputs = (torch.from_numpy(obs),)
     if algorithm == "ppo_lstm":

@@ -121,7 +121,7 @@ def test_three_stops_leave_flags_and_schedules_as_they_were(algorithm, monkeypat
     assert configs[0] | {"run_dir": "run"} == configs[1]
     assert state(whole)["counters"] == state("run")["counters"]
     tags = {"charts/epsilon", "charts/beta", "charts/learning_rate", "charts/clip_coef"} & scalars(whole).keys()
-    assert tags and all(scalars(whole)[tag] == scalars("run")[tag] for tag in tags)
+    assert (tags or algorithm == "sac") and all(scalars(whole)[tag] == scalars("run")[tag] for tag in tags)
 
 
 @EVERY_SCRIPT
@@ -148,8 +148,9 @@ def test_restored_state_equals_saved_state_and_resumes_agree(algorithm, monkeypa
     at_step_0, saved, restored = seen[:3]
     assert same(restored[:3], saved[:3]) and not same(saved[0], at_step_0[0])
     assert not set(restored[3]) & set(at_step_0[3])  # new games
+    optimizer = "q_optimizer" if algorithm == "sac" else "optimizer"
     assert same(state(first)["parts"], state(second)["parts"]) and not same(
-        state(first)["parts"]["optimizer"], saved[0]["optimizer"]
+        state(first)["parts"][optimizer], saved[0][optimizer]
     )
 
 

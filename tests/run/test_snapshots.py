@@ -191,7 +191,7 @@ def test_load_model_takes_a_run_folder_finished_or_not(toy_games, monkeypatch, c
         torch.testing.assert_close(weights(tuned), weights("source"), atol=1e-20, rtol=0)
         assert f"Starting from {origin} in source" in capsys.readouterr().out
         train("ppo", "source", save_model=True)
-    with pytest.raises(UsageError, match=r"(?s)another game.*--transfer"):
+    with pytest.raises(UsageError, match=r"(?s)another environment.*--transfer"):
         train("ppo", "other", load_model="source", env_id="maze")
 
 

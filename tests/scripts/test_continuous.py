@@ -137,7 +137,10 @@ def test_sac_s_schedule_of_updates_and_its_targets():
 @pytest.mark.parametrize(
     ("algorithm", "flags"),
     [
-        ("ppo_continuous", dict(total_timesteps=3072, num_envs=16, update_epochs=3, learning_rate=1e-2)),
+        (
+            "ppo_continuous",
+            dict(total_timesteps=3072, num_steps=32, num_minibatches=1, update_epochs=6, learning_rate=2e-2),
+        ),
         ("sac", dict(total_timesteps=330, batch_size=32, policy_lr=1e-3, autotune=False, alpha=0.02)),
     ],
 )

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -11,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 from copies import edited, from_docs
-from helpers import ROOT, python, scalars, state, stop_at, summary, train, weights
+from helpers import ROOT, SCRIPTS, python, scalars, state, stop_at, summary, train, weights
 
-from cleanrl_utils import enjoy
+from cleanrl_utils import cli, enjoy
 from cleanrl_utils.errors import Stopped
 from cleanrl_utils.report import __main__ as report
 
@@ -47,13 +48,13 @@ def test_a_copy_trains_stops_resumes_plays_uploads_and_is_reported(stem, algorit
 
 
 def test_the_kl_penalty_is_logged_and_changes_learning_unless_it_is_zero():
-    script, plain = from_docs("ppo_kl.py"), weights(train("ppo", "plain"))
+    script, plain = from_docs("ppo_kl.py"), weights(train("ppo_gym", "plain"))
     torch.testing.assert_close(weights(script.run("none", kl_coef=0)), plain, atol=0, rtol=0)
     logged = scalars(run := script.run(kl_coef=50))
     np.testing.assert_allclose(
         np.array(logged["losses/kl_penalty"]), logged["losses/approx_kl"] * np.array([1, 50]), 1e-4
     )
-    assert not torch.equal(weights(run)["actor.weight"], plain["actor.weight"])
+    assert not torch.equal(weights(run)["actor.4.weight"], plain["actor.4.weight"])
 
 
 def test_the_recurrent_copy_plays_cartpole_and_sees_no_velocity():
@@ -69,7 +70,7 @@ def test_the_recurrent_copy_plays_cartpole_and_sees_no_velocity():
 def test_the_example_of_a_priority_ring():
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "rainbow.md").read_text(), re.DOTALL)
     exec(code, names := {})
-    assert names["drawn"].tolist() == np.repeat([4, 5, 6, 7], 8).tolist() and set(names["chances"]) == {0.25}
+    assert names["drawn"].tolist() == np.repeat([4, 5, 6, 7], 8).tolist() and set(names["probabilities"]) == {0.25}
 
 
 @pytest.mark.parametrize("minibatch", [32, 64])
@@ -90,3 +91,34 @@ def test_the_copy_is_played_from_its_run_folder_only_if_this_account_trained_it(
     (run / "predictor.py").write_text("open('ran', 'w')")
     assert enjoy.enjoy(enjoy.Args(run_dir="run", cuda=False)).returns == summary(run)["evaluation"]["returns"]
     assert not Path("ran").exists()
+
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.quick
+def test_every_link_and_every_page_that_the_code_names_exists():
+    links = [(page, link) for page in PAGES for link in re.findall(r'(?:\]\(|src=")(?!http)([^)"]+)', page.read_text())]
+    for source in [ROOT / "Makefile", *ROOT.glob("*.py"), *ROOT.glob("[bc]*/**/*.py")]:
+        links += [(PAGES[0], link) for link in re.findall(r"docs/[\w-]+\.md", source.read_text())]
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), (page.name, link)
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], (
+                page.name,
+                link,
+            )
+
+
+@pytest.mark.quick
+def test_every_training_command_in_the_manual_parses():
+    by_file, count = {Path(script.__file__).name: script for script in SCRIPTS.values()}, 0
+    for page in PAGES:
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.DOTALL):
+            for name, flags in re.findall(r'(?:^|")python (\w+\.py)((?:\'.*?\'|[^"\n])*)', block, re.MULTILINE):
+                if name in by_file and "--resume" not in flags:
+                    count += bool(cli.parse(by_file[name].Args, shlex.split(flags, comments=True)))
+    assert count > 30

@@ -196,10 +196,10 @@ def test_each_run_and_agent_has_the_version_of_the_game_that_it_trained_on(monke
 
 
 def test_the_manual_s_game_gets_to_a_report_and_its_run_folder_is_enough(hub, capsys):
-    Path("corridor.py").write_text(blocks("your-own-game.md", "python")[0])
-    Path("reference.csv").write_text(blocks("your-own-game.md", "csv")[0])
+    Path("corridor.py").write_text(blocks("your-own-environment.md", "python")[0])
+    Path("reference.csv").write_text(blocks("your-own-environment.md", "csv")[0])
     Path("ppo.py").write_text(Path(ppo.__file__).read_text())
-    for command in "".join(blocks("your-own-game.md", "sh")).replace("\\\n", "").splitlines():
+    for command in "".join(blocks("your-own-environment.md", "sh")).replace("\\\n", "").splitlines():
         brief = command.replace("2e4", "1024").replace("--workers 2", "--workers 2 --no-check --num-seeds 1")
         if brief.startswith("python"):
             said = python(*shlex.split(brief, comments=True)[1:])
@@ -211,6 +211,7 @@ def test_the_manual_s_game_gets_to_a_report_and_its_run_folder_is_enough(hub, ca
     }
     assert video_frames(next(Path("videos").rglob("*.mp4")))[0]["fps"] == 4
 
+    python("-c", blocks("your-own-environment.md", "python")[1])
     Path("corridor.py").unlink()
     assert (
         enjoy.enjoy(enjoy.Args(run_dir="runs/corridor", cuda=False)).as_dict() == summary("runs/corridor")["evaluation"]
@@ -225,8 +226,10 @@ def test_the_manual_s_loop_and_exports():
     from onnx.reference import ReferenceEvaluator
 
     run, names = train("ppo_gym", "runs/cartpole", save_model=True), {}
-    loop, export = blocks("python.md", "python")[:2]
-    exec(loop + export, names)
+    exec("".join(blocks("python.md", "python")[:3]), names)
+    for page in ("getting-started.md", "../README.md"):
+        exec(*blocks(page, "python"), {})
+    assert names["done"] and names["agent"].network.input.norm.mean.any()
     obs, network = torch.randn(5, 4), names["agent"].network
     torch.testing.assert_close(torch.export.load("agent.pt2").module()(obs), network(obs))
     for theirs, ours in zip(
@@ -239,7 +242,7 @@ def test_the_manual_s_loop_and_exports():
 
 
 def test_the_manual_s_optuna_study_prunes_and_finds_its_best():
-    code, names = blocks("python.md", "python")[2].replace("20_000", "512").replace("n_trials=20", "n_trials=6"), {}
+    code, names = blocks("python.md", "python")[3].replace("20_000", "512").replace("n_trials=20", "n_trials=6"), {}
     exec(code, names)
     study = names["study"]
     assert {trial.state.name for trial in study.trials} == {"COMPLETE", "PRUNED"}
