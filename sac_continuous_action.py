@@ -28,8 +28,6 @@ from cleanrl_utils.layers import Float32Linear, ParallelLinear
 from cleanrl_utils.ring import TensorRing
 from cleanrl_utils.run import Run
 
-LOG_STD_MIN, LOG_STD_MAX = -5, 2
-
 
 @dataclass
 class Args:
@@ -168,8 +166,7 @@ class Actor(nn.Module):
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log of the standard deviation of a Gaussian, before it is squashed."""
         hidden = self.fc2(self.fc1(obs).relu_()).relu_()
-        middle, half_range = (LOG_STD_MAX + LOG_STD_MIN) / 2, (LOG_STD_MAX - LOG_STD_MIN) / 2
-        return self.fc_mean(hidden), middle + half_range * self.fc_logstd(hidden).tanh()
+        return self.fc_mean(hidden), -1.5 + 3.5 * self.fc_logstd(hidden).tanh()  # from -5 to 2
 
 
 class Critics(nn.Module):

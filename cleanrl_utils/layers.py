@@ -59,8 +59,9 @@ class Mlp(nn.Sequential):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and input.is_cpu and not torch.is_autocast_enabled("cpu"):
-            return self._directly(input)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips a branch only on this condition alone)
+            if input.is_cpu and not torch.is_autocast_enabled("cpu"):
+                return self._directly(input)
         for layer in self:
             input = layer(input)
         return input
@@ -95,9 +96,10 @@ class ParallelLinear(nn.Module):
         weight = self.weight
         if input.dim() == 2:
             input = input.expand(weight.shape[0], -1, -1)
-        if self.in_float32 and not torch.jit.is_scripting() and torch.is_autocast_enabled(input.device.type):
-            with torch.autocast(input.device.type, enabled=False):
-                return torch.baddbmm(self.bias, weight, input.float())
+        if not torch.jit.is_scripting():  # noqa: SIM102 (as in `Mlp`)
+            if self.in_float32 and torch.is_autocast_enabled(input.device.type):
+                with torch.autocast(input.device.type, enabled=False):
+                    return torch.baddbmm(self.bias, weight, input.float())
         return torch.baddbmm(self.bias, weight, input)
 
 

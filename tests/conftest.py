@@ -1,6 +1,10 @@
 import contextlib
 import gc
 import os
+import shlex
+import socket
+import sys
+import tempfile
 from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
@@ -8,8 +12,10 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or it keeps a pool of processes
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"}
 
+import forks
 import psutil
 import pytest
+import relay
 from hub_server import TOKEN, Hub
 
 
@@ -38,6 +44,26 @@ def in_empty_folder(tmp_path, monkeypatch):
         if process.pid != os.getpid() and Path(process.info["cwd"] or "/").is_relative_to(tmp_path):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+@pytest.fixture(scope="session")
+def relay_server():
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{folder}/socket")
+        listener.listen()
+        forks.launch(server := forks.CONTEXT.Process(target=relay.serve, args=(listener,)))
+        python, command = Path(folder, "python"), [sys.executable, "-S", relay.__file__, f"{folder}/socket"]
+        python.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        python.chmod(0o755)
+        yield str(python)
+        server.kill()
+
+
+@pytest.fixture
+def relayed(relay_server, monkeypatch):
+    """What a sweep or torchrun starts is forked too."""
+    monkeypatch.setattr(sys, "executable", relay_server)
+    monkeypatch.setenv("RELAYED_PYTHON", relay_server)
 
 
 @pytest.fixture

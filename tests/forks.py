@@ -1,5 +1,6 @@
 """Python commands, forked from a process that has the large libraries loaded. That saves five seconds a command."""
 
+import contextlib
 import multiprocessing
 import os
 import runpy
@@ -20,19 +21,21 @@ def heed_signals():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _run(words, variables, folder, output):
+def run(words, variables, folder, output=None):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
     heed_signals()
-    with open(output, "w") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    if output:
+        with open(output, "w") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+    sys.executable = variables.get("RELAYED_PYTHON", sys.executable)
     sys.stdout.reconfigure(line_buffering=True)
     first, *rest = words
     sys.path[:0] = [
         folder if first in ("-m", "-c") else str(Path(first).resolve().parent),
-        *variables["PYTHONPATH"].split(":"),
+        *filter(None, variables.get("PYTHONPATH", "").split(":")),
     ]
     sys.argv[:] = rest if first in ("-m", "-c") else words
     if first == "-m":
@@ -43,17 +46,19 @@ def _run(words, variables, folder, output):
         runpy.run_path(first, run_name="__main__")
 
 
+def launch(process):
+    """The server outlives the test, and so must not be in its folder."""
+    with contextlib.chdir("/"), mock.patch.dict(os.environ, PYTHONPATH=f"{TESTS}{os.pathsep}{TESTS.parent}"):
+        process.start()
+
+
 class Forked:
     """The part of `subprocess.Popen` that the tests use."""
 
     def __init__(self, words, variables):
         self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        self._process = CONTEXT.Process(target=_run, args=(words, variables, os.getcwd(), self._output.name))
-        here = os.getcwd()
-        os.chdir("/")  # the server outlives the test, and so must not be in its folder
-        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(TESTS), str(TESTS.parent)])):
-            self._process.start()
-        os.chdir(here)
+        self._process = CONTEXT.Process(target=run, args=(words, variables, os.getcwd(), self._output.name))
+        launch(self._process)
         self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
 
     @property

@@ -67,6 +67,7 @@ def torchrun(*arguments):
     return start("-m", "torch.distributed.run", *options, *arguments, GLOO_SOCKET_IFNAME="lo")
 
 
+@pytest.mark.usefixtures("relayed")
 def test_two_ranks_train_one_agent():
     torch.manual_seed(0)
     batch = random_batch("ppo", 16)
@@ -106,6 +107,7 @@ ppo.main()
 """
 
 
+@pytest.mark.usefixtures("relayed")
 def test_two_ranks_make_the_recurrent_updates_of_one():
     Path("worker.py").write_text(RECURRENT)
     flags = dict(network="cnn", layer_norm=True, num_steps=40, total_timesteps=320, num_minibatches=1, update_epochs=2)
@@ -120,6 +122,7 @@ def test_two_ranks_make_the_recurrent_updates_of_one():
         assert (weights("two")[name] - tensor).norm() < 0.02 * (tensor - first[name]).norm(), name
 
 
+@pytest.mark.usefixtures("relayed")
 def test_a_signal_to_one_rank_stops_both_and_they_resume():
     command = words("ppo", total_timesteps=480, network="cnn_small", run_dir="run", checkpoint_minutes=1e-9)
     process = torchrun(*command)
@@ -135,6 +138,17 @@ def test_a_signal_to_one_rank_stops_both_and_they_resume():
     )
     assert (summary("run")["global_step"], summary("run")["gradient_steps"]) == (480, 30)
     assert episodes("run") == sorted(episodes("run"), key=lambda row: row[0])
+
+
+@pytest.mark.usefixtures("relayed")
+def test_ranks_share_their_observation_statistics():
+    flags = dict(total_timesteps=32, num_minibatches=1, run_dir="two")
+    hook = "            observations.update_statistics(agent, batch.obs)\n"
+    edited("ppo_gym", (hook, '...            torch.save(batch.obs, f"rank{distributed.rank()}.pt")\n'))
+    finish(torchrun("my_idea.py", *words("ppo_gym", **flags)[1:]))
+    seen, saved = torch.cat([torch.load(f"rank{rank}.pt") for rank in (0, 1)]), weights("two")
+    found = [saved[f"input.norm.{name}"] for name in ("mean", "std", "count")]
+    torch.testing.assert_close(found, [seen.mean(0), seen.std(0, correction=0), torch.tensor(32)])
 
 
 def test_a_rank_that_fails_alone_ends_the_job():

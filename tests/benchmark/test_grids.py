@@ -119,6 +119,7 @@ def test_the_script_is_found_in_a_command(command, with_copy, toy, monkeypatch):
     assert (found and shlex.join([*(words[: found.start] or ["python"]), "COPY", *words[found.end :]])) == with_copy
 
 
+@pytest.mark.usefixtures("relayed")
 def test_a_bad_game_is_refused_before_anything_is_made(monkeypatch, capfd):
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     command = shlex.join([sys.executable, SCRIPTS["ppo"].__file__])
@@ -148,6 +149,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("names", ["", "from ppo import Args, train"])
+@pytest.mark.usefixtures("relayed")
 def test_a_script_that_wraps_another_is_checked_if_it_shows_its_args(names, monkeypatch, capfd):
     main = "if __name__ == '__main__':\n    cli.main(ppo.Args, ppo.train)"
     Path("toy.py").write_text(f"import ppo\nfrom cleanrl_utils import cli\n{names}\n{main}")

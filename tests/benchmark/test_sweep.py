@@ -19,8 +19,9 @@ from cleanrl_utils.report.__main__ import main as report
 from cleanrl_utils.storage import sweeps
 
 
+@pytest.mark.usefixtures("relayed")
 def test_a_sweep_is_interrupted_completed_and_reported():
-    command = shlex.join(["python", *words("ppo", total_timesteps=640, num_envs=2, num_steps=16, network="cnn")])
+    command = shlex.join(["python", *words("ppo", total_timesteps=640, num_envs=2, num_steps=16, network="cnn_small")])
     sweep = ["-m", "cleanrl_utils.benchmark", "--env-ids", "starpilot", "nonesuch", "--command", command]
     sweep += ["--num-seeds", 1, "--start-seed", 7, "--workers", 2, "--out", "a study", "--no-check"]
     run = Path("a study/starpilot__seed7")

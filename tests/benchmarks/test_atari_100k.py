@@ -26,6 +26,7 @@ def make(*words):
     return subprocess.run(command, env=environment(MAKEFLAGS=""), capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.usefixtures("relayed")
 def test_make_trains_evaluates_and_reports():
     brief = "--no-cuda --total-timesteps 200 --learning-starts 192 --eval-episodes 2 --max-episode-frames 200"
     words = ["GAMES=Alien", "SEEDS=5", f"OUT={Path('my study').resolve()}", f"FLAGS={brief}"]

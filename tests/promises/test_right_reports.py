@@ -170,6 +170,7 @@ def test_b4_a_reference_score_is_read_only_if_the_file_settles_it(rows, high, mo
             drawn(monkeypatch, "--reference-scores", "ours.csv")
 
 
+@pytest.mark.usefixtures("relayed")
 def test_b5_a_sweep_freezes_the_environment_s_module(monkeypatch):
     def sweep(seeds, *flags):
         command = config.command_line(["python", SCRIPTS["ppo_gym"].__file__], SMALL["ppo_gym"])

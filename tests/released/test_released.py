@@ -6,14 +6,18 @@ The archives hold real small runs. Most of their weights began as zeros, so that
 import csv
 import json
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
+import odd_envs  # noqa: F401 (registers them)
 import pytest
+import torch
 from copies import load
 from helpers import (
     DATA,
     SCRIPTS,
+    SMALL,
     assert_steps_never_go_back,
     episodes,
     same,
@@ -81,6 +85,29 @@ def test_the_runs_of_6ef6d37_play_resume_and_are_reported(algorithm, monkeypatch
     assert SCRIPTS[algorithm].train(SCRIPTS[algorithm].Args(resume=str(finished))) == stored
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("env_id", "kwargs"),
+    [("Side-v0", {}), ("Stacked-v0", {"shape": [4, 4, 3]}), ("Side-v0", {"swap": True}), ("Taxi-v4", {})],
+)
+def test_runs_of_the_former_ppo_keep_their_divisor_network_and_illegal_actions(env_id, kwargs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ppo", sys.modules["ppo"])  # which `load` replaces
+    unpack("6ef6d37", "ppo_gym")
+    released, today = load(shutil.copy("ppo_gym/finished/ppo.py", "ppo.py")), SCRIPTS["ppo_gym"]
+    flags = SMALL["ppo_gym"] | dict(env_id=env_id, env_kwargs=json.dumps(kwargs | {"max_episode_steps": 9}))
+    stored = released.train(released.Args(**flags, learning_rate=0.01, save_model=True, run_dir="run"))["evaluation"]
+    then, now = load_agent("run"), load_agent("run", script=today.__file__)
+    obs = torch.from_numpy(then.make_envs().reset()[0])
+    torch.testing.assert_close(now.network(obs), then.network(obs))
+    assert now.evaluate()["returns"] == stored["returns"]
+    with pytest.raises(UsageError, match="--no-norm-obs"):
+        today.train(today.Args(**flags, load_model="run", detect_images=False))
+    shutil.copytree("run", "twin")
+    for script, run in {today: "run", released: "twin"}.items():
+        script.train(script.Args(resume=run, total_timesteps=128))
+    torch.testing.assert_close(weights("run"), weights("twin"))
+
+
 def test_a_model_of_6ef6d37_plays_without_its_folder_and_brings_its_reward_statistics():
     unpack("6ef6d37", "ppo")
     model, flags = "ppo/finished/ppo_procgen.cleanrl_model", dict(num_envs=4, num_steps=8, total_timesteps=32)
@@ -89,6 +116,7 @@ def test_a_model_of_6ef6d37_plays_without_its_folder_and_brings_its_reward_stati
     assert state(tuned)["parts"]["reward_scaler"]["count"] == pytest.approx(160 + 32, abs=0.01)
 
 
+@pytest.mark.usefixtures("relayed")
 def test_a_sweep_of_6ef6d37_is_reported_and_goes_on(monkeypatch, capsys):
     unpack("6ef6d37", "sweep")
     rows = reported(monkeypatch, "sweep/runs")

@@ -195,6 +195,7 @@ def test_each_run_and_agent_has_the_version_of_the_game_that_it_trained_on(monke
     del sys.modules["rules"], sys.modules["paying"], gym.registry["Paying-v0"]
 
 
+@pytest.mark.usefixtures("relayed")
 def test_the_manual_s_game_gets_to_a_report_and_its_run_folder_is_enough(hub, capsys):
     Path("corridor.py").write_text(blocks("your-own-environment.md", "python")[0])
     Path("reference.csv").write_text(blocks("your-own-environment.md", "csv")[0])
