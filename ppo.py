@@ -155,12 +155,13 @@ def check(args: Args) -> None:
     )
     require(args.total_timesteps >= rollout, f"--total-timesteps must be one rollout or more: {rollout:,} steps")
     with own.Adapted(make_env(args)) as env:
-        sample, activations = np.zeros(env.observation_space.shape, env.observation_space.dtype), 0  # bytes a sample
-    for layer in observations.inputs(env.observation_space, detect_images=args.detect_images):
+        space: Any = env.observation_space
+    activations = 0  # bytes a sample
+    for layer in observations.inputs(space, detect_images=args.detect_images):
         depth, *sides = layer.shape
         activations += math.prod(sides) * (16 * depth + (600 if sides and min(sides) < 36 else 0))  # see `cnn`
     on_cpu = not (args.cuda and torch.cuda.is_available())
-    needed = rollout // ranks * (3 * sample.nbytes + on_cpu * activations / args.num_minibatches)
+    needed = rollout // ranks * (3 * space.low.nbytes + on_cpu * activations / args.num_minibatches)
     checks.fits_in_memory({"--num-steps or --num-envs": needed})
 
 

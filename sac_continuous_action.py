@@ -380,8 +380,8 @@ def train(args: Args) -> dict[str, Any]:
                 metrics = {"losses/alpha": temperature(agent, args), **losses}
                 if errors is not None:
                     metrics["losses/qf_loss"] = errors.mean()
-                    for i, (error, value) in enumerate(zip(errors, values.mean(1), strict=True), 1):
-                        metrics |= {f"losses/qf{i}_loss": error, f"losses/qf{i}_values": value}
+                    for n, (error, value) in enumerate(zip(errors, values.mean(1), strict=True), 1):
+                        metrics |= {f"losses/qf{n}_loss": error, f"losses/qf{n}_values": value}
                 run.log(metrics)
             run.evaluate_if_due()
 

@@ -109,6 +109,7 @@ def make_ppo(options: argparse.Namespace) -> BaseAlgorithm:
     """Its default networks are ours for Atari and for vectors. On Procgen it gets our IMPALA network."""
     script = scripts.load(SCRIPTS[options.algorithm])
     args, policy, network = script.Args(), "CnnPolicy", {}
+    envs: VecEnv
     if hasattr(args, "norm_obs"):
         policy, envs = "MlpPolicy", VecNormalize(make_vec_env(args.env_id, args.num_envs), gamma=args.gamma)
         torch.set_num_threads(1)  # as our scripts do

@@ -132,7 +132,8 @@ class Accelerator:
             return function
         torch._dynamo.config.trace_autograd_ops = True  # noqa: SLF001 (its documented place)
         compiled = torch.compile(function, dynamic=False)
-        versions = itertools.chain([function], itertools.repeat(compiled))  # the first step makes the optimiser's state
+        # The first step is not compiled, since it makes the optimiser's state.
+        versions: Any = itertools.chain([function], itertools.repeat(compiled))
 
         @functools.wraps(function)
         def step(*inputs: Any) -> Any:

@@ -9,7 +9,7 @@ import os
 import sys
 import warnings
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -130,7 +130,7 @@ class _Checked(gym.ObservationWrapper):
 class SyncVectorEnv(gym.vector.SyncVectorEnv):
     """Gymnasium's, for `Adapted` environments that reset in the same step. That lets `step` take half the time."""
 
-    def __init__(self, thunks: list[Callable[[], gym.Env]]) -> None:
+    def __init__(self, thunks: Sequence[Callable[[], gym.Env]]) -> None:
         super().__init__(thunks, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
     def step(self, actions: Any) -> Any:
