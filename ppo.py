@@ -404,6 +404,7 @@ def train(args: Args) -> dict[str, Any]:
             return {name: value.detach() for name, value in stats.items()}
 
         next_obs, infos = envs.reset()
+        agent.needs_masks = action_masks(infos) is not None  # the model keeps it, so that `agent.action` insists on one
         shape, options = (args.num_steps, envs.num_envs), actions.existing(envs.single_action_space).shape
         obs = np.zeros((args.num_steps + 1, *next_obs.shape), next_obs.dtype)
         masks = np.ones((*obs.shape[:2], *options), bool)

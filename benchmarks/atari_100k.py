@@ -91,7 +91,7 @@ def games_table(found: dict[str, Scores]) -> str:
         ]
         for game in found[OURS]
     ]
-    return markdown.table(["Game", *names, "Nine tenths of Dopamine's runs"], body)
+    return markdown.table(["Game", *names, "Dopamine's 5th to 95th percentile"], body)
 
 
 def draw(found: dict[str, Scores], path: Path) -> None:

@@ -20,7 +20,7 @@ import torch
 
 from cleanrl_utils import SCRIPTS, checks, config, contract, scores, seeding
 from cleanrl_utils.envs import action_masks, atari, ids, own, seeded
-from cleanrl_utils.errors import UsageError, require
+from cleanrl_utils.errors import EnvironmentFailed, UsageError, require
 from cleanrl_utils.evals import Evaluation, act, finite_outputs, loop
 from cleanrl_utils.storage import layout, migrations, models, script_code
 from cleanrl_utils.storage.models import Model
@@ -86,7 +86,15 @@ class Agent:
             args = dataclasses.replace(self.args, eval_deterministic=is_fixed)
             seeds = seeding.derive(args.seed, 1, "evaluation")
             self._single_policies[is_fixed] = self.script.make_policy(args, self.network, seeds)
-        seen, legal = self._env.from_bare(obs, action_mask)
+        try:
+            seen, legal = self._env.from_bare(obs, action_mask)
+        except EnvironmentFailed as error:
+            raise UsageError(f"agent.action was given {str(error).partition(' gave ')[2]}") from None
+        require(
+            legal is not None or not (getattr(self.network, "needs_masks", False) and self.args.action_masks),
+            "this agent trained with action masks, and would choose illegal actions without one; "
+            'pass action_mask=info["action_mask"] or env.unwrapped.action_masks()',
+        )
         rows, masks = torch.tensor(seen[None], device=self._device), None if legal is None else legal[None]
         with torch.no_grad(), finite_outputs():
             (chosen,) = act(self._single_policies[is_fixed], rows, np.arange(1), np.zeros(1, bool), masks)

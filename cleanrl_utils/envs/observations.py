@@ -6,7 +6,7 @@ buffer and an exported model all deal in one array. `inputs` finds the images in
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -42,8 +42,10 @@ def checked(space: Any, value: Any) -> Any:
     if isinstance(space, _ARRAYS):
         return _checked_array(space, np.asarray(value))
     if isinstance(space, spaces.Dict):
-        if not isinstance(value, dict) or space.keys() - value.keys():
-            raise ValueError(f"no dict with the keys {', '.join(map(str, space))}")
+        if not isinstance(value, Mapping):
+            raise ValueError(f"a {type(value).__name__} where its space has a Dict")
+        if missing := space.keys() - value.keys():
+            raise ValueError(f"no key {', '.join(sorted(map(repr, missing)))}")
         return {key: checked(member, value[key]) for key, member in space.items()}
     if isinstance(space, spaces.Tuple):
         return tuple(checked(member, item) for member, item in zip(space, value, strict=True))

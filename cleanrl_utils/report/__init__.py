@@ -23,7 +23,9 @@ BANDS = {
     "stderr": "of one standard error to each side",
     "interval": "of the 95% bootstrap interval",
 }
-INTERVAL = "the 95% stratified bootstrap interval over seeds, if every environment has two or more"
+INTERVAL = (
+    "the 95% stratified bootstrap interval over seeds, if every environment has two or more (with few it is too narrow)"
+)
 SPREAD = "The mean over n seeds ± their standard deviation."
 COLUMNS = "experiment game seed training evaluation held_out gap normalized steps wall_time run_dir eval_epsilon code"
 MOST_DRAWN, BEST_DRAWN = 30, 12  # of more experiments than the first, figures show that many of the best
@@ -111,10 +113,14 @@ class Report:
     def experiments(self) -> None:
         rows = []
         for name, runs in self.drawn.groupby("experiment", sort=False):
-            rows.append([name, listed(runs.settings), listed(runs.protocol)])
+            rows.append(
+                [name, listed(runs.settings), listed(runs.protocol), listed(map(study.chosen_flags, runs.itertuples()))]
+            )
             if signs := tables.beyond_pdflatex(name):
                 self.notes.append(f"Fonts: pdfLaTeX, and perhaps the figures, lack {signs} of {name}; see --name")
-        self.markdown.append(markdown.table(["Experiment", "Differs in", "Protocol"], rows))
+        self.markdown.append(
+            markdown.table(["Experiment", "Differs in", "Budget and protocol", "Flags that were set"], rows)
+        )
         for name, table in self.settings.items():
             self.add_table(
                 "settings", f"The settings of {name} that differ between environments.", "Environment", table

@@ -74,7 +74,7 @@ def curves(table: pd.DataFrame, path: Path, width: float, looks: dict[str, Style
     with new_figure(path, width, height, x_label) as figure:
         grid = figure.add_gridspec(rows, columns)
         for place, (title, panel) in enumerate(panels):
-            axes = figure.add_subplot(grid[place], title=wrap(title, panel_width))
+            axes = figure.add_subplot(grid[place], title=wrap(title, max(panel_width, 1.1)))
             for number, (_, line) in enumerate(panel.groupby("line")):
                 first = line.iloc[0]
                 style = looks[first.experiment] | SPLITS.get(first.get("split"), ("", {}))[1]
@@ -86,7 +86,7 @@ def curves(table: pd.DataFrame, path: Path, width: float, looks: dict[str, Style
             axes.set_xlim(left=min(0, panel.x.min()))
             axes.locator_params(nbins=min(6, int(2 * panel_width) + 1))
             for axis in (axes.xaxis, axes.yaxis):
-                if not 0.01 < max(map(abs, axis.get_view_interval())) < 2000:
+                if max(map(abs, axis.get_view_interval())) >= 2000:
                     axis.set_major_formatter(EngFormatter(sep=""))
 
         entries = {name: style for name, style in looks.items() if name in table.experiment.values}

@@ -373,6 +373,12 @@ def short(value: object) -> str:
     return text if len(text) <= 32 else f"{text[:16]}…{text[-15:]}"
 
 
+def chosen_flags(run: Any) -> Row:
+    """Those of a run's method that are not its script's defaults."""
+    is_set = {name for name, value in run.args.items() if run.defaults.get(name, value) != value} - {"exp_name"}
+    return {name: short(value) for name, value in run.method.items() if name in is_set}
+
+
 def settings_by_game(runs: pd.DataFrame) -> pd.DataFrame:
     """For one experiment: a row for each environment, and a column for each setting that differs between them."""
     first = runs.drop_duplicates("game")

@@ -64,7 +64,7 @@ def claim(folder: RunFolder, args: Any, algorithm: str, code: Code) -> Start:
     if folder.config:
         config.require_same_experiment(folder.path, folder.config, args, algorithm)
         run_folder.require_same_script(folder.path, folder.config, code.script)
-        if _is_finished(folder, args):
+        if _is_finished(folder, args, code):
             return Start(folder.path, folder.name, True, saved)
         saved = _checkpoint_to_resume(folder, args.total_timesteps)
     if args.upload_model:
@@ -74,15 +74,19 @@ def claim(folder: RunFolder, args: Any, algorithm: str, code: Code) -> Start:
     return Start(folder.path, folder.name, False, saved)
 
 
-def _is_finished(folder: RunFolder, args: Any) -> bool:
+def _is_finished(folder: RunFolder, args: Any, code: Code) -> bool:
     """A larger total, or a `--save-model` that it lacks, takes a finished run up again."""
     lacks_model = args.save_model and not any((folder.path / name).exists() for name in folder.models())
     has_new_total = args.total_timesteps != folder.config["args"]["total_timesteps"]
     if not layout.read_summary(folder.path) or lacks_model or has_new_total:
         return False
     say(f"{folder.path} is already finished. A larger --total-timesteps extends it.")
+    copy = layout.script_copy(folder.path, folder.config)
+    kept = script_code.collect(copy, args.env_id) if copy.is_file() else code.sources
+    if script_code.digest(*kept.values()) != script_code.digest(*code.sources.values()):
+        say("The script or its modules have been edited since; to train with the edit, choose another --run-dir.")
     if args.save_model or args.eval_every:
-        say("Its evaluation stays as it was; cleanrl_utils.enjoy plays it under other flags.")
+        say("To evaluate it again, or with other flags, use cleanrl_utils.enjoy.")
     if args.upload_model:
         say(f"To upload it: python -m cleanrl_utils.huggingface {shlex.quote(str(folder.path))}")
     return True

@@ -57,6 +57,12 @@ def test_one_environment_has_one_aggregate_and_its_id_as_it_is(monkeypatch):
     assert float(table("aggregates.csv")[0]["value"]) == pytest.approx(0.15)
 
 
+def test_the_report_states_the_flags_that_were_set(monkeypatch):
+    train("ppo_gym", "runs/a", ent_coef=0.5)
+    drawn(monkeypatch)
+    assert "coef 0.5" in Path("reports/report.md").read_text()
+
+
 def test_a_misspelt_reference_score_gets_a_hint(monkeypatch):
     write_run("a", 1, "ppo_gym"), Path("scale.csv").write_text("game,low,high\ncartpole-v1,0,500\n")
     drawn(monkeypatch, "--reference-scores", "scale.csv")

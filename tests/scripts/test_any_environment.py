@@ -72,6 +72,10 @@ def test_a_mask_holds_in_training_evaluation_and_python(via):
         taken.append(agent.action(obs, action_mask=mask))
         obs, _, _, _, info = env.step(taken[-1])
     assert sorted(taken) == [1, 2, 3, 4]
+    with pytest.raises(
+        UsageError, match="given an observation with no key" if via == "obs" else "trained with action masks"
+    ):
+        agent.action({} if via == "obs" else obs)
     envs = agent.make_envs([1, 2])
     obs = envs.reset()[0]
     for _ in range(9):
@@ -220,6 +224,12 @@ def test_an_agent_acts_through_the_script_s_wrappers_or_says_that_it_cannot():
     stack = "    return gym.wrappers.FrameStackObservation(env, 2)\n"
     with pytest.raises(UsageError, match="FrameStackObservation cannot be applied"):
         load_agent(edited("ppo_gym", ("    return env\n", stack)).run("stacked")).action(obs[0])
+
+
+def test_a_finished_run_says_that_the_code_has_been_edited_since(capsys):
+    for edits in ([], [], [("def main()", "X = 1\n...")]):
+        edited("ppo_gym", *edits).run(total_timesteps=32)
+        assert ("have been edited since" in capsys.readouterr().out) == bool(edits)
 
 
 def test_evaluate_gives_what_enjoy_writes():
