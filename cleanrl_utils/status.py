@@ -89,6 +89,7 @@ def progress(folder: Path) -> list[str]:
     step, _, _, seconds = episodes[-1] if episodes else (0, 0, 0, 0)
     if summary := layout.read_summary(folder):
         step, seconds = summary["global_step"], summary["wall_time"]
+        total = step  # PPO rounds its budget down to whole rollouts
     speed, time_left = step / seconds if seconds else 0, "-"
     if not summary:
         logged = event_logs.newest_first(layout.event_files(folder), "charts/SPS", event_logs.RECENT_BYTES)

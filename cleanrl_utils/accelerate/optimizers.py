@@ -2,6 +2,7 @@
 
 # ruff: noqa: SLF001 (torch's fused and multi-tensor operators have no public names)
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -58,12 +59,13 @@ class Adam(torch.optim.Adam):
                     lr=rate, beta1=beta1, beta2=beta2, weight_decay=0, eps=eps, amsgrad=False, maximize=False
                 )
                 return torch._fused_adam_(parameters, gradients, means, squares, [], steps, **options)
-            for parameter, gradient, mean, square, step in zip(
-                parameters, gradients, means, squares, steps, strict=True
-            ):
-                mean.lerp_(gradient, 1 - beta1)
-                square.lerp_(gradient * gradient, 1 - beta2)
-                parameter -= rate / (1 - beta1**step) * mean / ((square / (1 - beta2**step)).sqrt() + eps)
+            # beta ** step, in a form that the compiler computes once, and not for every element.
+            counts = torch.stack(steps)
+            first, second = (1 - (counts * math.log(max(beta, 1e-9))).clamp(min=-50).exp() for beta in (beta1, beta2))
+            for i, (parameter, mean, square) in enumerate(zip(parameters, means, squares, strict=True)):
+                mean.lerp_(gradients[i], 1 - beta1)
+                square.lerp_(gradients[i].square(), 1 - beta2)
+                parameter -= rate / first[i] * mean / ((square / second[i]).sqrt() + eps)
 
     step.hooked = True  # type: ignore[attr-defined] # or torch would wrap it in its profiler and hooks
 
