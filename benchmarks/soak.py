@@ -131,7 +131,8 @@ def kill_one_run(command: list[str], folder: Path, longest: float, kills: int, t
         (folder / name).unlink()
     returns = [(int(row["global_step"]), float(row["return"])) for row in rows(folder / "episodes.csv")]
     assert len(returns) == len(episodes), "an episode is logged twice"
-    assert scalars(folder, "charts/episodic_return") == returns, "TensorBoard and episodes.csv differ"
+    drawn = scalars(folder, "charts/episodic_return")  # in float32, where the CSV has six decimals
+    torch.testing.assert_close(drawn, returns, rtol=1e-6, atol=1e-6, msg="TensorBoard and episodes.csv differ")
     steps = [step for step, _ in scalars(folder, "charts/SPS")]
     assert steps == sorted(set(steps)), "a step is logged twice"
     if best := load(folder / "snapshots/best.cleanrl_model"):

@@ -282,6 +282,10 @@ class _OwnModules:
         sys.path.remove(self._folder)
         self._swap_modules()
         self._specs |= {name: spec for name, spec in gym.registry.items() if spec is not self._outer_specs.get(name)}
+        for name, spec in self._specs.items():  # or the user's own import would warn that it overrides them
+            module = getattr(spec.entry_point, "__module__", str(spec.entry_point))
+            if re.split(r"[.:]", module)[0] in self._names:
+                del gym.registry[name]
         gym.registry.update(self._outer_specs)
 
     def _swap_modules(self) -> None:

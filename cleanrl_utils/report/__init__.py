@@ -301,10 +301,12 @@ def beyond_the_figures(runs: pd.DataFrame, options: argparse.Namespace, notes: l
 
 
 def evaluated_as(runs: pd.DataFrame) -> pd.Series:
-    """Names that split an experiment whose runs were evaluated with different epsilons."""
-    epsilon = runs.eval_epsilon.map(str)
-    is_mixed = epsilon.groupby(runs.experiment).transform("nunique") > 1
-    return runs.experiment.mask(is_mixed, runs.experiment + " eval_epsilon=" + epsilon)
+    """Names that split an experiment whose runs were evaluated in different ways."""
+    names = runs.experiment
+    for flag in study.EVALUATION_FLAGS:
+        values = runs[flag].map(str)
+        names = names.mask(values.groupby(runs.experiment).transform("nunique") > 1, names + f" {flag}=" + values)
+    return names
 
 
 def uneven(runs: pd.DataFrame) -> list[str]:
@@ -334,8 +336,8 @@ def not_comparable(runs: pd.DataFrame, score: str) -> list[str]:
         scored_games = {frozenset(one.game[one[score].notna()]) for _, one in own.groupby("experiment")}
         if len(scored_games) > 1:
             differing.append("environments")
-        if score != "training" and own.eval_epsilon.nunique() > 1:
-            differing.append("eval_epsilon")
+        if score != "training":
+            differing += [flag for flag in study.EVALUATION_FLAGS if own[flag].nunique() > 1]
         differing += [key for key in study.differences(own.provenance) if key not in AGENT_PROVENANCE]
         if differing and own.experiment.nunique() > 1:
             notes.append(

@@ -32,6 +32,7 @@ from cleanrl_utils.system import console
 
 PROTOCOL_FLAGS = ("distribution_mode", "num_levels", *atari.STANDARD.rules)
 EMULATORS = {ids.ATARI: ["ale-py", "envpool"], ids.PROCGEN: ["envpool"]}
+EVALUATION_FLAGS = ("eval_epsilon", "eval_deterministic")  # which change what an evaluation measures
 MOST_POINTS = 100  # in the curve of a tag
 MOST_FLAGS = 3  # in a label
 Row = dict[str, Any]
@@ -158,6 +159,7 @@ def read_run(
         "maximum": maximum,
         "scale": suite.scale if published else "normalised with the study's own reference scores",
         "eval_epsilon": args.get("eval_epsilon"),
+        "eval_deterministic": args.get("eval_deterministic"),
         "model": args.get("load_model") or "",
         "args": args,
         "defaults": saved.get("defaults", {}),
@@ -339,7 +341,7 @@ def method_flags(runs: pd.DataFrame, score: str) -> pd.DataFrame:
     free = ["env_id", "seed", "total_timesteps", *PROTOCOL_FLAGS, *runs.free_flags.explode()]
     names = [*config.learning_flags(dict(ChainMap(*runs.args)), free), "exp_name", *ChainMap(*runs.variant)]
     if score != "training":
-        names.append("eval_epsilon")
+        names += EVALUATION_FLAGS
     rows = []
     for run in runs.itertuples():
         args = defaults | run.args | {"load_model": run.variant.get("load_model", "yes" if run.model else None)}

@@ -19,7 +19,7 @@ from cleanrl_utils.errors import Diverged, Stopped, UsageError
 from cleanrl_utils.evals import Evaluation, loop
 from cleanrl_utils.run.logs import Logs
 from cleanrl_utils.run.parts import Parts
-from cleanrl_utils.storage import layout, models, plain_state, script_code, serialization
+from cleanrl_utils.storage import layout, migrations, models, plain_state, script_code, serialization
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import files
 from cleanrl_utils.system.console import say
@@ -97,7 +97,7 @@ class Results:
         """Held-out levels have no say in it, or they would no longer be held out."""
         step, best = self._count.global_step, self.state["history"]["best"]
         to_beat = best["score"] if best else -math.inf
-        if best and best["terms"] != self._terms:  # the scores do not compare
+        if best and migrations.evaluation_flags(best["terms"]) != migrations.evaluation_flags(self._terms):
             to_beat, name = -math.inf, f"{layout.EARLIER}/best-until-step-{step}{layout.SUFFIX}"
             say(f"The evaluation's flags have changed, so the best model is chosen anew. The former one is {name}.")
             self._try_writing({name: best["model"].numpy().tobytes()})

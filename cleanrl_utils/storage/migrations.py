@@ -33,6 +33,11 @@ def playing_flags(algorithm: str | None, flags: dict[str, Any]) -> dict[str, Any
     return {"grey_first": False} | training_flags(algorithm, flags)
 
 
+def evaluation_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Before `--eval-deterministic`, every policy was sampled."""
+    return {"eval_deterministic": False} | flags
+
+
 def is_output(config: dict[str, Any], name: str) -> bool:
     """Whether a model or video in a run folder is the run's, and not a user's. The first release kept no list."""
     return "written" not in config or name in config["written"]["outputs"]

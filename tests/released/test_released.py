@@ -108,6 +108,14 @@ def test_runs_of_the_former_ppo_keep_their_divisor_network_and_illegal_actions(e
     torch.testing.assert_close(weights("run"), weights("twin"))
 
 
+def test_a_run_of_the_former_ppo_keeps_its_best_model_on_a_resume():
+    unpack("6ef6d37", "ppo_gym")
+    run = Path("ppo_gym/stopped")
+    best = state(run)["history"]["best"]["score"]
+    resume(SCRIPTS["ppo_gym"], run)
+    assert state(run)["history"]["best"]["score"] >= best and not (run / "earlier").exists()
+
+
 def test_a_model_of_6ef6d37_plays_without_its_folder_and_brings_its_reward_statistics():
     unpack("6ef6d37", "ppo")
     model, flags = "ppo/finished/ppo_procgen.cleanrl_model", dict(num_envs=4, num_steps=8, total_timesteps=32)

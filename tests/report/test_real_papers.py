@@ -63,6 +63,14 @@ def test_the_report_states_the_flags_that_were_set(monkeypatch):
     assert "coef 0.5" in Path("reports/report.md").read_text()
 
 
+def test_deterministic_and_sampled_evaluations_are_not_averaged(monkeypatch):
+    for seed, score in ((1, 10), (2, 20)):
+        write_run(str(seed), 1, "sac", {"mean_return": score}, seed=seed, eval_deterministic=seed == 1)
+    for flags in ([], ["--score", "evaluation"]):
+        drawn(monkeypatch, *flags)
+        assert "| Hopper-v4 | 10.00 (n=1) | 20.00 (n=1) |" in Path("reports/report.md").read_text()
+
+
 def test_a_misspelt_reference_score_gets_a_hint(monkeypatch):
     write_run("a", 1, "ppo_gym"), Path("scale.csv").write_text("game,low,high\ncartpole-v1,0,500\n")
     drawn(monkeypatch, "--reference-scores", "scale.csv")

@@ -212,7 +212,7 @@ def test_the_manual_s_game_gets_to_a_report_and_its_run_folder_is_enough(hub, ca
     }
     assert video_frames(next(Path("videos").rglob("*.mp4")))[0]["fps"] == 4
 
-    python("-c", blocks("your-own-environment.md", "python")[1])
+    assert "Overriding" not in python("-c", blocks("your-own-environment.md", "python")[1])
     Path("corridor.py").unlink()
     assert (
         enjoy.enjoy(enjoy.Args(run_dir="runs/corridor", cuda=False)).as_dict() == summary("runs/corridor")["evaluation"]
