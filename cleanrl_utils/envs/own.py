@@ -59,6 +59,8 @@ def make_game(env_id: str, env_kwargs: str = "{}", render: bool = True, ignore: 
 def _make(env_id: str, options: dict[str, Any]) -> Any:
     if "envs.mujoco" in str(getattr(gym.registry.get(env_id), "entry_point", "")):
         _prepare_mujoco(env_id)
+        if "render_mode" in options and "camera_id" not in options:  # the robot would leave the default camera's view
+            options = {"camera_name": "track"} | options
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*is out of date")  # published results are on the older versions

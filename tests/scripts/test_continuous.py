@@ -186,6 +186,12 @@ def test_a_model_from_the_hub_repeats_its_evaluation(algorithm, hub):
     assert not Path("MUJOCO_LOG.TXT").exists()
 
 
+@pytest.mark.quick
+def test_a_video_s_camera_follows_the_robot():
+    with sac.make_env(sac.Args(capture_video=True)) as env:
+        assert env.unwrapped.mujoco_renderer.camera_id == env.unwrapped.model.camera("track").id
+
+
 def test_inspect_shows_each_dimension_at_the_environment_s_rate(monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     shown, draw = [], inspector.draw
