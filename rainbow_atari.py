@@ -475,12 +475,13 @@ def linear_schedule(start: float, end: float, duration: float, step: int) -> flo
 
 def augment(obs: Tensor) -> Tensor:
     """Shift each stack by up to 4 pixels, repeating its edges, and scale its brightness by up to a tenth."""
-    n, _, side, _ = obs.shape
+    n, depth, side, _ = obs.shape
     shifts = torch.randint(-4, 5, (2, n, 1), device=obs.device)
     rows, columns = (torch.arange(side, device=obs.device) + shifts).clamp(0, side - 1)
-    stacks = torch.arange(n, device=obs.device)
-    shifted = obs.movedim(1, -1)[stacks[:, None, None], rows[:, :, None], columns[:, None, :]].movedim(-1, 1)
-    return shifted * (1 + 0.05 * torch.randn(n, 1, 1, 1, device=obs.device).clamp(-2, 2))
+    rows = rows + side * torch.arange(n, device=obs.device).unsqueeze(1)  # counted through the whole batch
+    pixels = (side * rows.unsqueeze(2) + columns.unsqueeze(1)).flatten()
+    shifted = obs.movedim(1, -1).reshape(-1, depth).index_select(0, pixels).view(n, side, side, depth).movedim(-1, 1)
+    return shifted.float().mul_(1 + 0.05 * torch.randn(n, 1, 1, 1, device=obs.device).clamp(-2, 2))
 
 
 def project(returns: Tensor, probs: Tensor, support: Tensor) -> Tensor:

@@ -171,9 +171,8 @@ def resume(script: ModuleType) -> str:
     last = brief(script, "graphs", total_timesteps=steps * 10 // 4, cuda_graphs=True, save_model=True)
     optimizers = [part for part in last.run.parts.now().values() if isinstance(part, torch.optim.Optimizer)]
     counted = {int(state["step"]) for state in optimizers[0].state.values()}
-    assert counted == {last.count["gradient_steps"]}, (
-        f"the optimiser counts {counted} updates, and the run {last.count}"
-    )
+    expected = last.count.get("updates_since_reset", last.count["gradient_steps"])
+    assert counted == {expected}, f"the optimiser counts {counted} updates, and the run {last.count}"
     subprocess.run([sys.executable, "-m", "cleanrl_utils.enjoy", "--run-dir", "graphs", "--json", "e.json"], check=True)
     again, own = json.loads(Path("e.json").read_text()), last.run.summary["evaluation"]
     assert (again["returns"], again["lengths"]) == (own["returns"], own["lengths"]), "enjoy played other episodes"

@@ -34,7 +34,7 @@ FLAGS = (
     "total_timesteps=1024 num_envs=1 max_episode_frames=200 cuda=False checkpoint_minutes=0.003 save_model=True "
     "eval_episodes=1 num_steps=32 num_minibatches=1 update_epochs=1 lstm_size=32 hidden_size=64 learning_starts=192 "
     "buffer_size=256 batch_size=8 train_frequency=8 target_network_frequency=64 log_every=64 "
-    "save_every=256 eval_every=256"
+    "save_every=256 eval_every=256 width=0.25 jumps=2 replay_ratio=0.03125 reset_every=300"
 )
 USER_FILES = ["notes.txt", "replay.mp4", "events.out.tfevents.1.bak"]
 

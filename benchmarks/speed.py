@@ -49,7 +49,7 @@ class Workload:
         if not self.learning_starts:
             args = scripts.load(SCRIPTS[self.algorithm]).Args()
             return self.total * args.num_minibatches // (args.num_envs * args.num_steps) * args.update_epochs
-        return (self.total - self.learning_starts) // (1 if self.algorithm in ("der", "sac") else 4)
+        return int((self.total - self.learning_starts) * {"der": 1, "sac": 1, "bbf": 2}.get(self.algorithm, 1 / 4))
 
     @property
     def flags(self) -> list[object]:
@@ -109,6 +109,8 @@ class Contender:
 
 def workload(algorithm: str, device: str) -> Workload:
     args = scripts.load(SCRIPTS[algorithm]).Args()
+    if algorithm == "bbf":  # whose step takes seconds on a CPU
+        return Workload(algorithm, 100, 5, 100) if device == "cuda" else Workload(algorithm, 2, 3, learning_starts=10)
     if hasattr(args, "learning_starts"):
         window = 1000 if device == "cuda" and algorithm != "der" else 400
         return Workload(algorithm, window, 10 if device == "cuda" else 5, learning_starts=window)

@@ -15,6 +15,7 @@ SCRIPTS = {
     "dqn": "dqn_atari",
     "pqn": "pqn_atari",
     "rainbow": "rainbow_atari",
+    "bbf": "bbf_atari",
     "ppo": "ppo_procgen",
     "ppo_lstm": "ppo_procgen_lstm",
     "ppo_atari": "ppo_atari",

@@ -113,13 +113,15 @@ class WideLinear(nn.Linear):
 
 
 class PatchConv2d(nn.Conv2d):
-    """An unpadded convolution of `input * input_scale`, for images of any type. It scales its weights, which are fewer.
+    """A convolution of `input * input_scale`, for images of any type. It scales its weights, which are fewer.
 
     Where deep patches tile the image, a CPU is faster at one matrix product over them.
     """
 
-    def __init__(self, inputs: int, outputs: int, kernel_size: int, stride: int, input_scale: float = 1) -> None:
-        super().__init__(inputs, outputs, kernel_size, stride)
+    def __init__(
+        self, inputs: int, outputs: int, kernel_size: int, stride: int, input_scale: float = 1, padding: int = 0
+    ) -> None:
+        super().__init__(inputs, outputs, kernel_size, stride, padding)
         self.input_scale = input_scale
 
     def forward(self, input: Tensor) -> Tensor:
@@ -127,8 +129,9 @@ class PatchConv2d(nn.Conv2d):
         (n, depth, height, width), size = input.shape, self.kernel_size[0]
         if not input.is_floating_point():
             input = input.to(weight.dtype, memory_format=torch.channels_last)
-        if not input.is_cpu or depth < 16 or size != self.stride[0] or height % size or width % size:
-            return F.conv2d(input, weight, self.bias, self.stride)
+        tiles = size == self.stride[0] and self.padding[0] == height % size == width % size == 0
+        if not input.is_cpu or depth < 16 or not tiles:
+            return F.conv2d(input, weight, self.bias, self.stride, self.padding)
         strips = input.permute(0, 2, 3, 1).reshape(-1, size, width // size, size * depth)
         patches = strips.transpose(1, 2).reshape(-1, size * size * depth)
         output = F.linear(patches, weight.permute(0, 2, 3, 1).flatten(1), self.bias)

@@ -37,6 +37,7 @@ def small_flags(script):
     if hasattr(script.Args, "buffer_size"):
         flags = dict(total_timesteps=160, learning_starts=80, buffer_size=120, batch_size=4, log_every=40)
         flags |= dict(target_network_frequency=20, network="small", hidden_size=32)
+        flags |= dict(width=0.25, replay_ratio=0.25, reset_every=100, anneal_updates=8, exploration_steps=60, jumps=2)
     else:
         flags = dict(total_timesteps=96, num_steps=8, num_minibatches=2, update_epochs=1, lstm_size=16)
     if is_continuous(script):
@@ -56,7 +57,8 @@ def updates(algorithm, steps, **flags):
     """How many gradient steps a small run of that length makes."""
     args = small_args(algorithm, **flags)
     if hasattr(args, "buffer_size"):
-        return (steps - args.learning_starts) // getattr(args, "train_frequency", 1)
+        ratio = getattr(args, "replay_ratio", 1) / getattr(args, "train_frequency", 1)
+        return int((steps - args.learning_starts) * ratio)
     return steps // (args.num_envs * args.num_steps) * args.num_minibatches * args.update_epochs
 
 

@@ -137,6 +137,17 @@ BAD = {
         ("--max-grad-norm 0", "--max-grad-norm"),
         ("--noop-max 500 --max-episode-frames 500", "--max-episode-frames must be from 516"),
     ],
+    "bbf": [
+        ("--env-id coinrun", "use ppo_procgen.py"),
+        ("--buffer-size 9", "--buffer-size must be 10 or more"),
+        ("--jumps 20 --buffer-size 19", "--buffer-size must be 20 or more"),
+        ("--replay-ratio 0", "--replay-ratio"),
+        ("--shrink 1.5", "--shrink"),
+        ("--start-n-step 0", "--start-n-step"),
+        ("--width 0", "--width"),
+        ("--hidden-size 1e6", "GB of memory.*lower --hidden-size"),
+        ("--no-clip-rewards", "set --v-min and --v-max"),
+    ],
     "pqn": [
         ("--env-id Pong-v5", "ambiguous"),
         ("--q-lambda 1.5", "--q-lambda"),

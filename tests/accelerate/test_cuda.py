@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from copies import edited
-from helpers import SCRIPTS, cue_games, same, state, train, weights
+from helpers import SCRIPTS, cue_games, same, scalars, state, train, weights
 from test_replay import check_against_naive
 
 import rainbow_atari
@@ -58,6 +58,15 @@ def test_a_dqn_step_is_two_uploads_two_launches_and_one_wait(graphs, train_frequ
 def test_a_rainbow_step_waits_once_for_its_actions_and_its_priorities(monkeypatch):
     flags = dict(num_envs=8, total_timesteps=480, log_every=10**6, batch_size=2)
     assert set(traffic("rainbow", monkeypatch, cuda_graphs=True, **flags)[43:]) == {(2, 2, 1)}
+
+
+def test_bbf_s_graph_follows_n_and_gamma_and_goes_on_through_a_reset(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(SCRIPTS["bbf"], "make_envs", cue_games("bbf"))
+    flags = ON_GPU | dict(learning_starts=20, reset_every=60, log_every=10)
+    graphed, eager = (train("bbf", f"run{on}", **flags, cuda_graphs=on) for on in (True, False))
+    assert "without its CUDA graph" not in capsys.readouterr().out
+    assert [n for _, n in scalars(graphed)["charts/n_step"]][4:8] == [3, 3, 7, 5]
+    torch.testing.assert_close(weights(graphed), weights(eager), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize(("algorithm", "uploads"), [("ppo", 1), ("pqn", 1), ("ppo_lstm", 2)])

@@ -120,7 +120,8 @@ def test_three_stops_leave_flags_and_schedules_as_they_were(algorithm, monkeypat
     configs = [json.loads(Path(run, "config.json").read_text())["args"] for run in (whole, "run")]
     assert configs[0] | {"run_dir": "run"} == configs[1]
     assert state(whole)["counters"] == state("run")["counters"]
-    tags = {"charts/epsilon", "charts/beta", "charts/learning_rate", "charts/clip_coef"} & scalars(whole).keys()
+    tags = {"charts/epsilon", "charts/beta", "charts/learning_rate", "charts/clip_coef", "charts/gamma"}
+    tags &= scalars(whole).keys()
     assert (tags or algorithm == "sac") and all(scalars(whole)[tag] == scalars("run")[tag] for tag in tags)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import EVERY_SCRIPT, SCRIPTS, small_args
 
+from benchmarks.scripts import flags_of
 from cleanrl_utils import config, contract
 from cleanrl_utils.evals import act, playing
 from cleanrl_utils.run import start, trials
@@ -19,7 +20,8 @@ def test_it_has_the_names_and_marks_the_free_flags(algorithm):
 
 
 def test_a_seed_fixes_a_game_and_its_play_whatever_is_beside_it(algorithm):
-    script, args = SCRIPTS[algorithm], small_args(algorithm)
+    script = SCRIPTS[algorithm]
+    args = small_args(algorithm, **flags_of(script, fire_reset=True))  # Breakout looks the same until the serve
 
     def last_game(seeds):
         envs = script.make_envs(args, seeds)

@@ -200,11 +200,17 @@ def test_the_convolutions_see_every_pixel(name):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
 @pytest.mark.parametrize(
-    ("depth", "kernel", "stride", "size"),
-    [(4, 7, 7, (84, 84)), (32, 4, 4, (12, 8)), (32, 5, 5, (16, 15)), (16, 4, 2, (8, 8))],
+    ("depth", "layout", "size"),  # the kernel, the stride and the padding
+    [
+        (4, (7, 7, 0), (84, 84)),
+        (32, (4, 4, 0), (12, 8)),
+        (32, (5, 5, 0), (16, 15)),
+        (16, (4, 2, 0), (8, 8)),
+        (16, (4, 4, 2), (8, 8)),
+    ],
 )
-def test_a_patch_convolution_is_a_plain_one(depth, kernel, stride, size, dtype):
-    ours, plain = PatchConv2d(depth, 6, kernel, stride, input_scale=1 / 255), nn.Conv2d(depth, 6, kernel, stride)
+def test_a_patch_convolution_is_a_plain_one(depth, layout, size, dtype):
+    ours, plain = PatchConv2d(depth, 6, *layout[:2], 1 / 255, padding=layout[2]), nn.Conv2d(depth, 6, *layout)
     plain.load_state_dict(ours.state_dict())
     images = torch.randint(256, (3, depth, *size)).to(dtype)
     outputs = ours(images), plain(images / 255)
@@ -225,6 +231,8 @@ def test_augmentation_shifts_and_brightens_each_stack_by_its_own_draw():
     assert (fits.sum(1) == 1).all() and fits.any(0).all()
     gains = ratios[fits][:, 0]
     assert (gains.min(), gains.max(), gains.std()) == pytest.approx((0.9, 1.1, 0.048), abs=2e-3)
+    flat = 1.5 ** torch.arange(12.0).view(3, 4, 1, 1).expand(-1, -1, 12, 12)  # no frame may take another's pixels
+    torch.testing.assert_close(rainbow_atari.augment(flat), flat, rtol=0.101, atol=0)
 
 
 @pytest.mark.parametrize(("flags", "tolerance"), [({"precision": "bf16"}, 2e-2), ({"compile": True}, 1e-4)])

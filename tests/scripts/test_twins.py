@@ -31,6 +31,7 @@ def flags(algorithm):
         ("ppo", "ppo_lstm", "Args check Agent make_network make_policy Batch sample_actions ppo_loss train"),
         ("dqn", "pqn", "Args check QNetwork make_network Batch td_loss train"),
         ("dqn", "rainbow", "Args check QNetwork make_network Batch ReplayBuffer td_target td_loss train"),
+        ("rainbow", "bbf", "Args check QNetwork make_network Batch ReplayBuffer td_target update_target train"),
         ("ppo", "ppo_atari", "Args check make_envs Agent make_network make_policy train"),
         (
             "ppo_atari",
