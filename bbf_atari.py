@@ -82,7 +82,7 @@ class Args:
     """Steps after --learning-starts over which epsilon is annealed."""
 
     network: Literal["impala", "nature", "small"] = "impala"
-    """The convolutions: IMPALA's ResNet, DQN's three, or the two of data-efficient Rainbow."""
+    """The convolutions: IMPALA's ResNet, DQN's three, or two small ones, as in rainbow_atari.py."""
     width: float = 4
     """Multiplies the channels of those convolutions."""
     hidden_size: int = 2048
@@ -107,7 +107,7 @@ class Args:
     reset_every: int = 20_000
     """Steps between resets. There is none when no more than this many steps remain. 0: never."""
     shrink: float = 0.5
-    """The share of their old weights that the convolutions keep in a reset."""
+    """The share of their old weights that the encoder and the transition model keep in a reset."""
     anneal_updates: int = 10_000
     """Updates after the start and after each reset, over which n and gamma move to their final values."""
     start_n_step: int = 10
@@ -207,6 +207,8 @@ def check(args: Args) -> None:
             "--num-envs": args.num_envs * atari.ENV_BYTES,
         }
     )
+    if on_cpu and args.network == "impala" and args.width >= 4:
+        print("warning: on a CPU this network takes seconds for each update; docs/bbf.md has a command for a CPU.")
     first_update = max(args.learning_starts + 1 / args.replay_ratio, fewest + 1)
     if args.total_timesteps < first_update:
         print("warning: the run ends before its first update; lower --learning-starts or raise --total-timesteps.")
@@ -558,7 +560,8 @@ def train(args: Args) -> dict[str, Any]:
     check(args)
     accelerator = Accelerator(args, if_out_of_memory="lower --batch-size or --buffer-size")
 
-    with Run(args, "bbf", globals(), accelerator, counters=["gradient_steps", "updates_since_reset", "cycle"]) as run:
+    counters = ["gradient_steps", "cycle", "resets", "updates_since_reset"]
+    with Run(args, "bbf", globals(), accelerator, counters=counters) as run:
         envs = run.make_envs()
         target_network = run.make_network(envs)  # the model: it acts, and is saved and evaluated
         q_network = deepcopy(target_network)
@@ -601,17 +604,17 @@ def train(args: Args) -> dict[str, Any]:
             for state in optimizer.state.values():
                 for value in state.values():
                     value.zero_()
-            count.updates_since_reset = 0
+            count.resets, count.updates_since_reset = count.resets + 1, 0
 
         count, stats = run.count, {}
         obs = replay.begin(envs.reset()[0])
         while count.global_step < args.total_timesteps:
             run.checkpoint()
 
-            # Reset as a new cycle begins, unless it is the last: the run should not end on a young network.
+            # Reset as a new cycle begins, but not the last: the run should not end on a young network.
             if args.reset_every and count.global_step // args.reset_every > count.cycle:
                 count.cycle = count.global_step // args.reset_every
-                if (count.cycle + 1) * args.reset_every < args.total_timesteps:
+                if (count.cycle + 1) * args.reset_every < args.total_timesteps and count.updates_since_reset:
                     reset()
 
             # Act epsilon-greedily. Reading the actions is the only GPU sync.
@@ -640,7 +643,8 @@ def train(args: Args) -> dict[str, Any]:
             run.log_episodes(infos)
             if count.global_step % args.log_every < args.num_envs or count.global_step >= args.total_timesteps:
                 n_step, gamma = anneal(args, count.updates_since_reset)
-                run.log({"charts/epsilon": epsilon, "charts/n_step": n_step, "charts/gamma": gamma, **stats})
+                charts = {"epsilon": epsilon, "n_step": n_step, "gamma": gamma, "resets": count.resets}
+                run.log({f"charts/{name}": value for name, value in charts.items()} | stats)
             run.evaluate_if_due()
 
         run.finish()

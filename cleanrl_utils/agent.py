@@ -78,8 +78,8 @@ class Agent:
         """
         if not isinstance(self._env, own.Adapted):
             raise UsageError(
-                "action needs environments that end in own.Adapted, as those of ppo.py do; use make_envs and act, "
-                'or for a run of an earlier ppo.py, pass script="ppo.py" to load_agent'
+                "this agent needs its script's preprocessing, so use make_envs and act (docs/python.md). action needs "
+                'an environment in own.Adapted; for a run of an earlier ppo.py, pass script="ppo.py" to load_agent'
             )
         is_fixed = self.args.eval_deterministic if deterministic is None else deterministic
         if is_fixed not in self._single_policies:

@@ -115,7 +115,7 @@ def _checkpoint_to_resume(folder: RunFolder, total: int) -> dict[str, Any]:
         )
         say(
             f"{'Extending' if total > before else 'Shortening'} the run from {before:,} to {total:,} steps. Its "
-            "schedules (exploration, annealing) now follow the new total, so they may jump."
+            "schedules (exploration, annealing, resets) now follow the new total, so they may jump."
         )
     return state
 

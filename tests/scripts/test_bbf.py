@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, cue_games, same, scalars, small_args, spaces, state, stop_at, summary, train
+from helpers import ROOT, cue_games, same, scalars, small_args, spaces, state, stop_at, summary, train, weights
 from test_replay import RandomGame, naive_transition, stacked
 from torch import nn
 
@@ -215,6 +215,13 @@ def test_the_last_cycle_has_no_reset_and_resumes_keep_their_place(toy_game, monk
             train("bbf", **flags)
     assert scalars(train("bbf", **flags))["charts/gamma"] == whole
     assert summary(train("bbf", **flags | {"total_timesteps": 244}))["updates_since_reset"] == 11
+    assert [dict(scalars("run")["charts/resets"])[step] for step in (40, 44, 200, 244)] == [0, 1, 3, 4]
+
+
+def test_a_loaded_model_is_not_reset_before_its_first_update(toy_game):
+    source = train("bbf", "source", total_timesteps=100, save_model=True)
+    run = train("bbf", load_model="source", reset_every=20, total_timesteps=80)
+    assert same(weights(run), weights(source)) and same(state(run)["parts"]["q_network"], weights(source))
 
 
 def test_one_update_is_adamw_then_an_average_and_the_target_is_the_model(toy_game):
