@@ -85,7 +85,7 @@ def progress(folder: Path) -> list[str]:
     total = layout.read_config(folder)["args"]["total_timesteps"]
     path = folder / layout.EPISODES
     episodes = csv_logs.read(path, last=RECENT_EPISODES)[-RECENT_EPISODES:].tolist() if path.exists() else []
-    recent_return = f"{statistics.fmean(episode[1] for episode in episodes):.2f}" if episodes else "-"
+    recent_return = console.readable(statistics.fmean(episode[1] for episode in episodes)) if episodes else "-"
     step, _, _, seconds = episodes[-1] if episodes else (0, 0, 0, 0)
     if summary := layout.read_summary(folder):
         step, seconds = summary["global_step"], summary["wall_time"]

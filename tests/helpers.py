@@ -161,7 +161,8 @@ def assert_steps_never_go_back(run):
         steps = [step for step, _ in points]
         repeats = tag.startswith(("charts/episodic", "hyperparameters"))
         assert steps == sorted(steps if repeats else set(steps)), tag
-    assert [(step, score) for step, score, _ in episodes(run)] == scalars(run).get("charts/episodic_return", [])
+    in_float32 = [(step, float(np.float32(score))) for step, score, _ in episodes(run)]  # as TensorBoard stores them
+    assert in_float32 == scalars(run).get("charts/episodic_return", [])
 
 
 def stop_at(step, monkeypatch, number=signal.SIGTERM):

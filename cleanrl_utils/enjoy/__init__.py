@@ -145,7 +145,7 @@ def _print(evaluation: Evaluation, result: dict[str, Any], heading: str) -> None
         print(f"episode {i}: return {score:g}, length {evaluation.lengths[i]}{level}{cut}")
     print(f"{result['env_id']}: {dataclasses.replace(evaluation, held_out=None)}")
     if result["interval"]:
-        print("95% interval of the mean: {:.2f} to {:.2f}".format(*result["interval"]))
+        print(f"95% interval of the mean: {console.readable(*result['interval'], between=' to ')}")
     if result["normalized_score"] is not None:
         print(f"Score: {result['normalized_score']:.3f}, {ids.identify(result['env_id'])[0].scale}")
 

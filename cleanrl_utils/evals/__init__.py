@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from cleanrl_utils import seeding
 from cleanrl_utils.errors import Diverged, RunError, require
+from cleanrl_utils.system.console import readable
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Evaluation:
         return content
 
     def __str__(self) -> str:
-        text = f"mean return {self.mean:.2f} +/- {np.std(self.returns):.2f} over {len(self.returns)} episodes"
+        text = f"mean return {readable(self.mean, float(np.std(self.returns)))} over {len(self.returns)} episodes"
         if any(self.cut) and not (all(self.cut) and self.limit == "time limit"):  # where every episode lasts that long
             text += f" ({sum(self.cut)} reached the {self.limit})"
         if self.held_out:

@@ -11,6 +11,7 @@ from cleanrl_utils import SCRIPTS, config
 from cleanrl_utils.envs import atari, ids
 from cleanrl_utils.storage import models
 from cleanrl_utils.system import markdown
+from cleanrl_utils.system.console import readable
 from cleanrl_utils.system.markdown import code_block, escape
 
 
@@ -26,7 +27,7 @@ def write(
 ) -> str:
     """`is_edited` says that the script's network, policy or environments are not those of an installed script."""
     env_id, task = flags["env_id"], "reinforcement-learning"
-    result = f"{np.mean(returns):.2f} +/- {np.std(returns):.2f}"
+    result = readable(float(np.mean(returns)), float(np.std(returns)))
     metadata = ModelCardData(
         library_name="onefile-rl",
         tags=[env_id, task, "deep-reinforcement-learning"],

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cleanrl_utils.scores import stats
+from cleanrl_utils.system.console import readable
 
 AGGREGATES = {"Mean": stats.mean, "Median": stats.median, "IQM": stats.iqm}
 CURVE_RESAMPLES = 2000  # fewer than for a single value, since every point needs them
@@ -71,8 +72,8 @@ def spread(scores: pd.DataFrame, column: str) -> pd.DataFrame:
     """Cells such as `7.50 ± 3.54 (n=2)`, with a row for each game and a column for each experiment."""
 
     def cell(values: pd.Series) -> str:
-        deviation = f" ± {values.std():.2f}" if len(values) > 1 else ""
-        return f"{values.mean():.2f}{deviation} (n={len(values)})"
+        deviation = [values.std()] if len(values) > 1 else []
+        return f"{readable(values.mean(), *deviation, between=' ± ')} (n={len(values)})"
 
     scores = scores.dropna(subset=column)
     cells = scores.groupby(["game", "experiment"])[column].agg(cell).unstack(fill_value="")

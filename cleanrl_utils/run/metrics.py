@@ -14,6 +14,7 @@ from tqdm import tqdm
 from cleanrl_utils import distributed
 from cleanrl_utils.envs import finished_episodes, successes
 from cleanrl_utils.run.logs import Logs
+from cleanrl_utils.system.console import readable
 
 WRITE_SECONDS = 1
 _PROGRESS = "step {n:,}/{total:,}, {rate_noinv_fmt}, {remaining} left{postfix}"
@@ -89,7 +90,7 @@ class Metrics:
 
     def _show_progress(self, step: int) -> None:
         if self._returns:
-            self._progress.set_postfix_str(f"return {np.mean(self._returns):.2f}", refresh=False)
+            self._progress.set_postfix_str(f"return {readable(float(np.mean(self._returns)))}", refresh=False)
         self._progress.update(min(step, self._progress.total) - self._progress.n)
 
     def end_progress(self, step: int) -> None:

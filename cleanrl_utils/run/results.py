@@ -19,10 +19,10 @@ from cleanrl_utils.errors import Diverged, Stopped, UsageError
 from cleanrl_utils.evals import Evaluation, loop
 from cleanrl_utils.run.logs import Logs
 from cleanrl_utils.run.parts import Parts
-from cleanrl_utils.storage import layout, migrations, models, plain_state, script_code, serialization
+from cleanrl_utils.storage import csv_logs, layout, migrations, models, plain_state, script_code, serialization
 from cleanrl_utils.storage.run_folder import RunFolder
 from cleanrl_utils.system import files
-from cleanrl_utils.system.console import say
+from cleanrl_utils.system.console import readable, say
 
 _COLUMNS = "global_step,split,return,length"
 _TABLE_AS_WRITTEN = re.compile(_COLUMNS.encode() + rb"(?:,level)?\n(?:\d+,(?:train|test),[-+.\w]+,\d+(?:,\d*)?\n)*+")
@@ -125,7 +125,7 @@ class Results:
         self._waiting |= self._copies()
         self.write_waiting()
         if best := self.state["history"]["best"]:
-            say(f"Best model: from step {best['step']:,}, with a mean return of {best['score']:.2f}")
+            say(f"Best model: from step {best['step']:,}, with a mean return of {readable(best['score'])}")
         return evaluation.as_dict() if evaluation else None
 
     def _model(self, snapshot: str = "") -> bytes:
@@ -180,6 +180,6 @@ def _table(evaluations: list[dict[str, Any]]) -> bytes:
     for split in evaluations:
         levels = split["levels"] or [""] * len(split["returns"])
         for score, length, level in zip(split["returns"], split["lengths"], levels, strict=True):
-            line = f"{split['step']},{split['split']},{round(score, 6)},{length}"
+            line = f"{split['step']},{split['split']},{csv_logs.rounded(score)},{length}"
             lines.append(f"{line},{level}" if has_levels else line)
     return "\n".join([*lines, ""]).encode()

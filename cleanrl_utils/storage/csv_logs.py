@@ -20,9 +20,14 @@ HEADER = ",".join(EPISODE) + "\n"
 OWN_ROWS = re.compile(rb"(?:\d+,[-+.\w]+,\d+,[.\d]+\n)*+[-+.,\de]*")  # a kill may have cut the last one
 
 
+def rounded(score: float) -> float:
+    """To 12 significant digits, which drops the noise of a sum and keeps a return of any size."""
+    return float(f"{score:.12g}")
+
+
 def line(episode: tuple[int, float, int, float]) -> str:
     step, score, length, wall_time = episode
-    return f"{step},{round(score, 6)},{length},{wall_time:.3f}\n"
+    return f"{step},{rounded(score)},{length},{wall_time:.3f}\n"
 
 
 def is_as_written(path: Path) -> bool:

@@ -20,6 +20,12 @@ def say(message: str) -> None:
     sys.stdout.flush()
 
 
+def readable(*returns: float, between: str = " +/- ") -> str:
+    """Returns with two decimals, or with two significant digits if all are so small that they would read as 0.00."""
+    style = ".2g" if 0 < max(map(abs, returns)) < 0.01 else ".2f"
+    return between.join(format(one, style) for one in returns)
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 

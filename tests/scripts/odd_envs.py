@@ -26,6 +26,13 @@ class Pit(gym.Env):
         return self.show(self.state), is_first * (1.0 if action else 1.5), is_first and not action, False, {}
 
 
+class Crumb(Pit):
+    """One step, with a very small reward."""
+
+    def step(self, action):
+        return self.show(self.state), 2.5e-8, True, False, {}
+
+
 class Side(gym.Env):
     """A quarter of an image is lit, on the left or the right, and naming the side pays 1.
 
@@ -211,5 +218,6 @@ def random_space(rng, with_boxes, depth=0):
 
 for kind, limit in {Pit: 5, Side: None, Jobs: None, Odd: None, LongPole: 9, Rig: None, Aim: None, Drawn: 3}.items():
     gym.register(f"{kind.__name__}-v0", kind, max_episode_steps=limit)
+gym.register("Crumb-v0", Crumb)
 gym.register("Counted-v0", lambda: gym.wrappers.RecordEpisodeStatistics(Odd()))
 gym.register("Stacked-v0", lambda **options: gym.wrappers.FrameStackObservation(Side(**options), 2))

@@ -13,10 +13,11 @@ from copies import edited
 from helpers import episodes, same, scalars, state, summary, train, video_frames, weights
 
 import ppo
-from cleanrl_utils import cli, enjoy, load_agent
+from cleanrl_utils import cli, enjoy, load_agent, status
 from cleanrl_utils.envs import actions, ids, observations
 from cleanrl_utils.errors import RunError, UsageError
 from cleanrl_utils.layers import RunningNorm
+from cleanrl_utils.report.__main__ import main as report
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore::UserWarning")]
 LEARNING = dict(num_envs=8, update_epochs=2, learning_rate=3e-3, save_model=True, eval_episodes=32)
@@ -34,6 +35,20 @@ def test_a_reused_observation_buffer_learns_as_copies_do():
     reused, copied = (on("Pit", f"{copy}", {"copy": copy}, **LEARNING, total_timesteps=768) for copy in (False, True))
     assert same(weights(reused), weights(copied))
     assert load_agent(reused, eval_deterministic=True).evaluate(2)["mean_return"] == 1.5
+
+
+def test_very_small_returns_are_stored_and_shown(capsys):
+    run = on("Crumb", total_timesteps=64, eval_every=32, save_model=True)
+    said = capsys.readouterr().out
+    assert {score for _, score, _ in episodes(run)} == {2.5e-8}
+    assert {row.split(",")[2] for row in Path(run, "evaluations.csv").read_text().splitlines()[1:]} == {"2.5e-08"}
+    assert "left, return 2.5e-08" in said and "mean return 2.5e-08 +/- " in said
+    on("Crumb", total_timesteps=128, eval_every=32, save_model=True)
+    assert not Path(run, "earlier", "evaluations.csv").exists()
+    status.main([str(run)])
+    assert "2.5e-08" in capsys.readouterr().out
+    report([str(run), "--out", "report"])
+    assert "2.5e-08 (n=1)" in Path("report/report.md").read_text()
 
 
 @pytest.mark.parametrize(
