@@ -54,7 +54,8 @@ def rates(marks: Marks, after_step: int) -> list[float]:
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+    style = ",.0f" if min(values) >= 10 else ",.2f"
+    return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
 def hardware(device: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import gpu_check, gpu_steps, pretend_gpu, scripts, speed
+from benchmarks import gpu_check, gpu_steps, measure, pretend_gpu, scripts, speed
 from benchmarks.gpu_steps import NotJudged, Step
 from cleanrl_utils.errors import UsageError
 
@@ -131,3 +131,8 @@ def test_a_failing_contender_leaves_the_other_rows(monkeypatch):
     table = Path("table.md").read_text()
     assert "| dqn | onefile-rl | FAILED: out of memory |" in table
     assert "| ppo | Stable-Baselines3 | 10 (10 to 10) | 4.00x |" in table and "| der | onefile-rl | 40" in table
+
+
+def test_a_slow_rate_keeps_its_decimals():
+    assert measure.spread([0.104, 0.09, 0.12]) == "0.10 (0.09 to 0.12)"
+    assert measure.spread([1200.4, 900, 1500]) == "1,200 (900 to 1,500)"
