@@ -45,7 +45,8 @@ class Evaluation:
         return content
 
     def __str__(self) -> str:
-        text = f"mean return {readable(self.mean, float(np.std(self.returns)))} over {len(self.returns)} episodes"
+        episodes = "1 episode" if len(self.returns) == 1 else f"{len(self.returns)} episodes"
+        text = f"mean return {readable(self.mean, float(np.std(self.returns)))} over {episodes}"
         if any(self.cut) and not (all(self.cut) and self.limit == "time limit"):  # where every episode lasts that long
             text += f" ({sum(self.cut)} reached the {self.limit})"
         if self.held_out:
