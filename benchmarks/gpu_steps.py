@@ -100,7 +100,8 @@ def timed(algorithm: str, flags: list[str], is_peer: bool = False, windows: int 
         raise NotJudged("it is not installed")
     contender, work = speed.Contender(algorithm, flags, is_peer), speed.workload(algorithm, "cuda")
     contender.run(replace(work, windows=windows or work.windows), "cuda")
-    return f"{measure.spread(contender.rates)} steps/s"
+    shares = f"; {' / '.join(speed.PHASES)}: {contender.split}" if contender.split else ""
+    return f"{measure.spread(contender.rates)} steps/s{shares}"
 
 
 def many_runs(algorithm: str) -> str:
@@ -288,9 +289,9 @@ def stages(device: str) -> list[list[Step]]:
         fastest.append([Step(f"{name}: speed, all fast modes", partial(timed, name, speed.FASTEST), 150, True)])
     sweeps = [[Step(f"{name}: many runs", partial(many_runs, name), 180)] for name in ("der", "ppo_gym")]
     checks += of_each_script("tf32", rounding, 120, precision="tf32")
-    checks += of_each_script("compiled", rounding, 200, compile=True, cuda_graphs=True)
+    checks[:0] = of_each_script("compiled", rounding, 200, compile=True, cuda_graphs=True)  # the longest
     learns_fast = of_each_script("learning in all fast modes", learning, 280, is_rehearsal=False, **FASTEST)
-    return [*speeds, compiling, *fastest, learns, *sweeps, checks, learns_fast]
+    return [checks, *speeds, compiling, *fastest, learns, *sweeps, learns_fast]
 
 
 def main() -> None:

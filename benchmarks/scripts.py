@@ -34,6 +34,7 @@ BRIEF = {
     "anneal_lr": True,
     "anneal_clip": True,
     "eval_episodes": 2,
+    "max_episode_frames": 2000,  # or an agent that never serves in Breakout would be evaluated for minutes
 }
 
 
