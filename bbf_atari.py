@@ -1,10 +1,10 @@
 """Bigger, Better, Faster on Atari-100k (Schwarzer et al., 2023, arXiv:2305.19452).
 
-    python bbf_atari.py --env-id BreakoutNoFrameskip-v4
+    python bbf_atari.py --env-id BreakoutNoFrameskip-v4 --preset laptop
 
 A large distributional Q-network that also predicts its own future representations (SPR). It is partly reset at
-intervals, and after each reset its n-step returns shorten while its discount grows. The settings are the paper's at a
-replay ratio of 2, which needs a GPU. docs/bbf.md has the equations, all departures, and a command line for a CPU.
+intervals, and after each reset its n-step returns shorten while its discount grows. The defaults are the paper's at a
+replay ratio of 2, which needs a GPU; `laptop` is for one CPU core. docs/bbf.md has the equations and all departures.
 """
 
 from collections.abc import Callable
@@ -176,6 +176,24 @@ class Args:
     """Minutes between checkpoints. 0: only at a stop and at the end."""
 
 
+# `--preset NAME` stands for these flags. In Python, write `Args(**PRESETS["laptop"])`.
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "laptop": {
+        "network": "nature",
+        "width": 1,
+        "hidden_size": 256,
+        "layer_norm": True,
+        "spr_weight": 0,
+        "replay_ratio": 1,
+        "batch_size": 16,
+        "learning_rate": 2e-4,
+        "reset_every": 30_000,
+        "shrink": 0.8,
+    },
+}
+
+
 def check(args: Args) -> None:
     checks.common(args)
     checks.between(args, 0, 1, "tau", "start_e", "end_e", "eval_epsilon", "shrink", "start_gamma")
@@ -208,7 +226,7 @@ def check(args: Args) -> None:
         }
     )
     if on_cpu and args.network == "impala" and args.width >= 4:
-        print("warning: on a CPU this network takes seconds for each update; docs/bbf.md has a command for a CPU.")
+        print("warning: on a CPU this network takes seconds for each update; --preset laptop is made for one.")
     first_update = max(args.learning_starts + 1 / args.replay_ratio, fewest + 1)
     if args.total_timesteps < first_update:
         print("warning: the run ends before its first update; lower --learning-starts or raise --total-timesteps.")

@@ -4,6 +4,7 @@ tyro alone does not take both `--cuda False` and `--no-cuda`, nor `1e7` for an i
 """
 
 import difflib
+import shlex
 import sys
 import typing
 from collections.abc import Callable, Sequence
@@ -29,15 +30,26 @@ def main(args_class: type[T], command: Callable[[T], object]) -> None:
 
 
 def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
-    """Parse flags. With `--resume DIR`, that run's saved flags are used in place of the defaults."""
+    """Parse flags. With `--resume DIR`, that run's saved flags are used in place of the defaults.
+
+    `--preset NAME` stands for the flags `PRESETS[NAME]` of the class's module, except those that are given.
+    """
     argv = sys.argv[1:] if argv is None else argv
     hints = typing.get_type_hints(args_class)
+    script = sys.modules.get(args_class.__module__)
+    presets = {} if "preset" in hints else getattr(script, "PRESETS", {})
     if "-h" in argv or "--help" in argv:
-        description, *rest = (sys.modules[args_class.__module__].__doc__ or "").split("\n\n")
+        description, *rest = (script.__doc__ or "").split("\n\n")
         if rest and rest[0].startswith("    "):
             print(f"Example:\n{rest[0]}\n", flush=True)
+        for name, flags in presets.items():
+            print(f"--preset {name} stands for {config.command_line([], flags) or 'the defaults'}\n", flush=True)
         tyro.cli(args_class, args=["--help"], description=description)  # which exits
-    given = _values_by_field(argv, hints)
+    given = _values_by_field(argv, hints | {"preset": str} if presets else hints)
+    if presets and "preset" in given:
+        chosen = " ".join(given.pop("preset"))
+        require(chosen in presets, f"--preset takes one of {', '.join(presets)}, not {chosen!r}")
+        given = _values_by_field(shlex.split(config.command_line([], presets[chosen])), hints) | given
     words = [word for name, values in given.items() for word in _respell(name, hints[name], values)]
     args = tyro.cli(args_class, args=words)
     return config.with_saved_flags(args, keep=given) if getattr(args, "resume", None) is not None else args
