@@ -5,7 +5,8 @@ SEED ?= 1
 STEPS ?= 8e5
 SEEDS ?= $(SEED)
 WORKERS ?= 2
-OUT ?= runs/atari-100k
+RECIPE ?= bbf-laptop
+OUT ?= runs/atari-100k-$(RECIPE)
 
 .PHONY: install pong mujoco atari-100k demo quick test benchmark gpu-check
 
@@ -32,16 +33,19 @@ mujoco: $(READY)
 	$(BIN)/python ppo_continuous_action.py --env-id Hopper-v4 --seed $(SEED) --run-dir runs/hopper-$(SEED) --save-model $(FLAGS)
 	$(BIN)/python -m cleanrl_utils.enjoy --run-dir runs/hopper-$(SEED) --eval-episodes 1 --capture-video
 
-# Data-efficient Rainbow, as docs/atari-100k.md gives it. After Ctrl-C, the same command continues.
-DER := --exp-name der --network small --hidden-size 256 --noisy-std 0.1 --n-step 20 --max-grad-norm 10 \
+# The recipes of docs/atari-100k.md. After Ctrl-C, the same command continues.
+recipe.bbf-laptop := bbf_atari.py --exp-name bbf-laptop --preset laptop --save-model
+recipe.bbf := bbf_atari.py --exp-name bbf --save-model
+recipe.der := rainbow_atari.py --exp-name der --network small --hidden-size 256 --noisy-std 0.1 --n-step 20 --max-grad-norm 10 \
 	--learning-rate 1e-4 --target-network-frequency 2000 --total-timesteps 1e5 --buffer-size 1e5 \
 	--learning-starts 1600 --train-frequency 1 --no-fire-reset --save-model --eval-episodes 100
 # A game is spelled as in the suite, so that the whole study finds the runs of a narrower one.
 ENV_IDS := $(or $(foreach game,$(GAMES),$(game)$(if $(findstring -,$(game)),,NoFrameskip-v4)),atari-100k)
 
 atari-100k: $(READY)
+	$(if $(recipe.$(RECIPE)),,$(error RECIPE takes bbf-laptop, bbf or der))
 	$(BIN)/python -m cleanrl_utils.benchmark --env-ids $(ENV_IDS) --seeds $(SEEDS) --workers $(WORKERS) --out "$(OUT)" \
-		--command "$(strip python rainbow_atari.py $(DER) $(FLAGS))" $(addprefix --code ,$(CODE))
+		--command "$(strip python $(recipe.$(RECIPE)) $(FLAGS))" $(addprefix --code ,$(CODE))
 	$(BIN)/python -m cleanrl_utils.report "$(OUT)" --score evaluation --baselines --out "$(OUT)/report"
 
 demo: $(READY)

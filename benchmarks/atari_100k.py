@@ -40,7 +40,7 @@ def read(path: Path) -> list[Row]:
 def row_of(folder: Path) -> Row:
     saved, summary = layout.read_config(folder), layout.read_summary(folder) or {}
     flags, commit = {"grey_first": True} | saved["args"], saved["git_commit"]
-    recipe = vars(cli.parse(rainbow_atari.Args, scripts.der_flags()))
+    recipe = vars(cli.parse(rainbow_atari.Args, scripts.recipes()["der"][1:]))
     fixed = [*config.learning_flags(recipe, ["env_id", "seed"]), "eval_episodes", "eval_epsilon"]
     others = [config.flag(name) for name in fixed if flags.get(name) != recipe[name]]
     require(not others, f"{folder} departs from the recipe in {', '.join(others)}")

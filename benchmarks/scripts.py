@@ -42,10 +42,10 @@ def names() -> list[str]:
     return list(SCRIPTS.values())
 
 
-def der_flags() -> list[str]:
-    """Those that `make atari-100k` trains with."""
-    (flags,) = re.findall(r"^DER := (.*)", (ROOT / "Makefile").read_text().replace("\\\n", ""), re.MULTILINE)
-    return flags.split()
+def recipes() -> dict[str, list[str]]:
+    """The script and the flags of each RECIPE of `make atari-100k`."""
+    makefile = (ROOT / "Makefile").read_text().replace("\\\n", "")
+    return {name: words.split() for name, words in re.findall(r"^recipe\.(\S+) := (.*)", makefile, re.MULTILINE)}
 
 
 def load(name: str) -> ModuleType:

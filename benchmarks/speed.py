@@ -20,11 +20,13 @@ from cleanrl_utils.system import files, markdown
 
 SMALL = ("ppo_gym", "ppo_continuous", "sac")  # networks, which are also timed compiled and beside SBX
 PEERS = ("dqn", "ppo", "ppo_atari", *SMALL)  # the algorithms that Stable-Baselines3 has
-SCRIPTS = cleanrl_utils.SCRIPTS | {"der": "rainbow_atari"}
+RECIPES = {name: scripts.recipes()[name] for name in ("der", "bbf-laptop")}
+SCRIPTS = cleanrl_utils.SCRIPTS | {name: Path(words[0]).stem for name, words in RECIPES.items()}
 GRAPHS = ["--cuda-graphs"]
 FASTEST = [*GRAPHS, "--compile", "--precision", "bf16"]
 PHASES = ("environments", "acting", "learning")
 HEADER = ["Algorithm", "Contender", "Steps/s: median (range)", "Ours over it", "Start-up", "Peak host memory"]
+UPDATES_PER_STEP = {"der": 1, "sac": 1, "bbf": 2, "bbf-laptop": 1}
 CHECKED_CALLS = 128  # of `update`, which are not timed under CUDA graphs
 
 
@@ -49,7 +51,7 @@ class Workload:
         if not self.learning_starts:
             args = scripts.load(SCRIPTS[self.algorithm]).Args()
             return self.total * args.num_minibatches // (args.num_envs * args.num_steps) * args.update_epochs
-        return int((self.total - self.learning_starts) * {"der": 1, "sac": 1, "bbf": 2}.get(self.algorithm, 1 / 4))
+        return int((self.total - self.learning_starts) * UPDATES_PER_STEP.get(self.algorithm, 1 / 4))
 
     @property
     def flags(self) -> list[object]:
@@ -112,7 +114,7 @@ def workload(algorithm: str, device: str) -> Workload:
     if algorithm == "bbf":  # whose step takes seconds on a CPU
         return Workload(algorithm, 100, 5, 100) if device == "cuda" else Workload(algorithm, 2, 3, learning_starts=10)
     if hasattr(args, "learning_starts"):
-        window = 1000 if device == "cuda" and algorithm != "der" else 400
+        window = 1000 if device == "cuda" and algorithm not in RECIPES else 400
         return Workload(algorithm, window, 10 if device == "cuda" else 5, learning_starts=window)
     if "procgen" in SCRIPTS[algorithm] and device == "cpu":
         return Workload(algorithm, 2048, 2)
@@ -125,7 +127,7 @@ def our_command(work: Workload) -> list[object]:
     settings = {"start_e": 0.01, "log_every": work.window}  # epsilon as for nine tenths of a real run
     if "procgen" in name:
         settings |= {"num_steps": work.window // 64, "num_minibatches": work.window // 2048}
-    recipe = [*scripts.der_flags(), "--no-save-model"] if work.algorithm == "der" else []
+    recipe = [*RECIPES[work.algorithm][1:], "--no-save-model"] if work.algorithm in RECIPES else []
     flags = scripts.flags_of(scripts.load(name), **settings)
     return [*shlex.split(config.command_line([f"{name}.py", *recipe], flags))]
 

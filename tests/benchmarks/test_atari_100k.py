@@ -17,7 +17,7 @@ from cleanrl_utils import cli, scores
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.scores import SUITES
 
-DER = vars(cli.parse(rainbow_atari.Args, scripts.der_flags()))
+DER = vars(cli.parse(rainbow_atari.Args, scripts.recipes()["der"][1:]))
 
 
 def make(*words):
