@@ -45,14 +45,15 @@ def parse(args_class: type[T], argv: Sequence[str] | None = None) -> T:
         for name, flags in presets.items():
             print(f"--preset {name} stands for {config.command_line([], flags) or 'the defaults'}\n", flush=True)
         tyro.cli(args_class, args=["--help"], description=description)  # which exits
-    given = _values_by_field(argv, hints | {"preset": str} if presets else hints)
+    given, kept = _values_by_field(argv, hints | {"preset": str} if presets else hints), []
     if presets and "preset" in given:
         chosen = " ".join(given.pop("preset"))
         require(chosen in presets, f"--preset takes one of {', '.join(presets)}, not {chosen!r}")
         given = _values_by_field(shlex.split(config.command_line([], presets[chosen])), hints) | given
+        kept = [name for flags in presets.values() for name in flags]  # so that a run of another preset is refused
     words = [word for name, values in given.items() for word in _respell(name, hints[name], values)]
     args = tyro.cli(args_class, args=words)
-    return config.with_saved_flags(args, keep=given) if getattr(args, "resume", None) is not None else args
+    return config.with_saved_flags(args, [*given, *kept]) if getattr(args, "resume", None) is not None else args
 
 
 def _values_by_field(argv: Sequence[str], hints: dict[str, Any]) -> dict[str, list[str]]:

@@ -3,15 +3,13 @@
 import functools
 import itertools
 import math
-import re
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, cue_games, same, scalars, small_args, spaces, state, stop_at, summary, train, weights
+from helpers import cue_games, same, scalars, small_args, spaces, state, stop_at, summary, train, weights
 from test_replay import RandomGame, naive_transition, stacked
 from torch import nn
 
@@ -19,7 +17,7 @@ import bbf_atari
 from bbf_atari import Args, Batch, ReplayBuffer
 from cleanrl_utils import cli
 from cleanrl_utils.accelerate import Accelerator
-from cleanrl_utils.errors import Stopped
+from cleanrl_utils.errors import Stopped, UsageError
 from cleanrl_utils.storage import checkpoint
 from cleanrl_utils.storage.checkpoint import Checkpoint
 
@@ -257,11 +255,21 @@ def test_it_learns_a_late_reward_and_learns_it_again_after_a_reset(toy_game):
     assert losses[-1] < losses[0] / 3
 
 
-def test_the_manual_s_command_for_a_cpu_trains_on_a_real_game():
-    page = (ROOT / "docs" / "bbf.md").read_text().replace("\\\n", "")
-    (command,) = re.findall(r"^python bbf_atari.py (.*--exp-name .*)", page, re.MULTILINE)
-    brief = (
-        "--no-cuda --total-timesteps 24 --learning-starts 20 --eval-episodes 1 --max-episode-frames 80 --run-dir run"
-    )
-    assert bbf_atari.train(cli.parse(Args, shlex.split(f"{command} {brief}")))["gradient_steps"] == 4
+def test_the_laptop_preset_trains_on_a_real_game_and_a_resume_keeps_it():
+    brief = "--no-cuda --total-timesteps 24 --learning-starts 20 --run-dir run"
+    assert bbf_atari.train(cli.parse(Args, f"--preset laptop {brief}".split()))["gradient_steps"] == 4
     assert "losses/spr_loss" not in scalars("run") and "predictor.weight" not in state("run")["parts"]["q_network"]
+    assert bbf_atari.train(cli.parse(Args, ["--resume", "run", "--total-timesteps", "26"]))["gradient_steps"] == 6
+    with pytest.raises(UsageError, match=r"other flags.*--network impala"):
+        bbf_atari.train(cli.parse(Args, ["--resume", "run", "--preset", "paper"]))
+
+
+@pytest.mark.quick
+def test_a_given_flag_wins_over_a_preset_wherever_it_stands():
+    laptop = bbf_atari.PRESETS["laptop"]
+    assert cli.parse(Args, ["--preset", "paper"]) == Args() and cli.parse(Args, ["--preset=laptop"]) == Args(**laptop)
+    both = cli.parse(Args, ["--replay-ratio", "2", "--preset", "laptop", "--no-layer-norm"])  # the paper's values
+    assert both == Args(**laptop | {"replay_ratio": 2, "layer_norm": False})
+    for words in (["--preset"], ["--preset", "desk"], ["--preset", "paper", "laptop"]):
+        with pytest.raises(UsageError, match="--preset takes one of paper, laptop"):
+            cli.parse(Args, words)
