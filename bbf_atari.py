@@ -89,6 +89,10 @@ class Args:
     """Units in the layer between the convolutions and the heads."""
     layer_norm: bool = False
     """Normalise the latent and the hidden layer with LayerNorm, in place of scaling the latent to [0, 1]."""
+    frame_differences: bool = False
+    """Feed the network each earlier frame minus the newest, and the newest minus its local mean."""
+    head_gain: float = 1
+    """Scales the heads' initial weights. A small one starts all values near 0."""
     n_atoms: int = 51
     """The number of atoms in a distribution's support."""
     v_min: float = -10
@@ -184,12 +188,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "width": 1,
         "hidden_size": 256,
         "layer_norm": True,
+        "frame_differences": True,
+        "head_gain": 0.05,
         "spr_weight": 0,
         "replay_ratio": 1,
         "batch_size": 16,
-        "learning_rate": 2e-4,
+        "learning_rate": 4e-4,
         "reset_every": 30_000,
         "shrink": 0.8,
+        "n_step": 5,
+        "start_gamma": 0.95,
+        "gamma": 0.985,
     },
 }
 
@@ -204,7 +213,7 @@ def check(args: Args) -> None:
     checks.at_least(args, 2, "n_atoms")
     checks.between(args, -1e30, 1e30, "v_min", "v_max")
     checks.between(args, 1 / 16, 1024, "width")
-    checks.positive(args, "tau", "adam_eps", "replay_ratio")
+    checks.positive(args, "tau", "adam_eps", "replay_ratio", "head_gain")
     require(args.v_min < args.v_max, f"--v-min must be below --v-max, which is {args.v_max}")
     require(
         args.clip_rewards or (args.v_min, args.v_max) != (-10, 10),
@@ -297,6 +306,19 @@ class LatentNorm(nn.LayerNorm):
         return super().forward(input.movedim(1, -1).flatten(1)).view_as(input.movedim(1, -1)).movedim(-1, 1)
 
 
+class DifferenceConv2d(nn.Conv2d):
+    """A first layer that sees twice each earlier frame minus the newest, and the newest minus its local mean.
+
+    So a small ball is not lost in a still background. It transforms its weights, which are fewer than the pixels.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        earlier, newest = 2 * self.weight[:, :-1], self.weight[:, -1:]
+        newest = newest - newest.mean([2, 3], keepdim=True) - earlier.sum(1, keepdim=True)
+        weight = torch.cat([earlier, newest], 1) / 255
+        return F.conv2d(input.float(), weight, self.bias, self.stride, self.padding)
+
+
 def convolutions(network: str, width: float, depth: int, side: int) -> tuple[nn.Sequential, int, int]:
     """The encoder's layers for square stacks, and the channels and the side of their output."""
     layers, scale = nn.Sequential(), 1 / 255  # the first layer scales the pixels
@@ -320,6 +342,10 @@ class QNetwork(nn.Module):
         super().__init__()
         self.n_actions = int(envs.single_action_space.n)
         self.encoder, channels, side = convolutions(args.network, args.width, *envs.single_observation_space.shape[:2])
+        if args.frame_differences:
+            plain: Any = self.encoder[0]
+            sizes = plain.in_channels, plain.out_channels, plain.kernel_size, plain.stride, plain.padding
+            self.encoder[0] = DifferenceConv2d(*sizes)
         features = channels * side**2
 
         def normalization() -> nn.Module:
@@ -338,7 +364,7 @@ class QNetwork(nn.Module):
             self.predictor = nn.Linear(args.hidden_size, args.hidden_size)
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
-                nn.init.xavier_uniform_(layer.weight)
+                nn.init.xavier_uniform_(layer.weight, args.head_gain if isinstance(layer, Float32Linear) else 1)
                 nn.init.zeros_(layer.bias)
         channels_last(self)
 
