@@ -11,13 +11,16 @@ import pytest
 from helpers import ROOT, environment, summary
 from studies import drawn, lines, table, write_run
 
+import bbf_atari
 import rainbow_atari
-from benchmarks import atari_100k, scripts
+from benchmarks import arithmetic, atari_100k, scripts
 from cleanrl_utils import cli, scores
 from cleanrl_utils.errors import UsageError
 from cleanrl_utils.scores import SUITES
+from cleanrl_utils.storage import layout
 
 DER = vars(cli.parse(rainbow_atari.Args, scripts.recipes()["der"][1:]))
+LAPTOP = vars(cli.parse(bbf_atari.Args, scripts.recipes()["bbf-laptop"][1:]))
 
 
 def make(*words):
@@ -37,7 +40,11 @@ def test_make_trains_evaluates_and_reports():
         "would match Atari-100k's runs with --max-episode-frames 108000"
         in Path("my study/report/report.md").read_text()
     )
-    assert "--env-ids atari-100k --seeds 1 --workers 2" in make("-n")
+    assert layout.read_config(Path("my study/AlienNoFrameskip-v4__seed5"))["args"]["hidden_size"] == 256
+    assert '--env-ids atari-100k --seeds 1 --workers 2 --out "runs/atari-100k-bbf-laptop"' in make("-n")
+    assert "python rainbow_atari.py --exp-name der " in make("-n", "RECIPE=der")
+    with pytest.raises(subprocess.CalledProcessError):
+        make("-n", "RECIPE=dqn")
 
 
 def test_the_manual_gives_the_makefile_s_recipe():
@@ -87,28 +94,61 @@ def test_a_game_outside_the_suite_costs_only_its_own_row(monkeypatch, capsys):
     assert "evaluation of 10 or 100 episodes" in Path("reports/report.md").read_text()
 
 
-def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe(capsys):
-    def finish(name, score, **flags):
-        path = (
-            write_run(name, 0, "rainbow", {"mean_return": score}, code=("rainbow_atari.py", None), **DER | flags)
-            / "config.json"
+def test_the_record_keeps_a_game_s_first_score_and_refuses_another_recipe_or_commit(capsys):
+    def finish(name, score, recipe=DER, commit="0123456789", **flags):
+        algorithm = "rainbow" if recipe is DER else "bbf"
+        run = write_run(
+            name, 0, algorithm, {"mean_return": score}, code=(f"{algorithm}_atari.py", None), **recipe | flags
         )
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"git_commit": "0123456789"}))
-        atari_100k.record(Path("runs"), Path("scores.csv"))
+        saved = json.loads((run / "config.json").read_text()) | {"git_commit": commit, "device": "cpu (threads: 1)"}
+        (run / "config.json").write_text(json.dumps(saved))
+        atari_100k.record(run.parent, Path("scores.csv"))
 
-    finish("b", -0.5, env_id="BoxingNoFrameskip-v4")  # a minus sign must survive the file's being written again
-    finish("a", 9, env_id="Boxing")
+    finish("one/b", -0.5, env_id="BoxingNoFrameskip-v4")  # a minus sign must survive the file's being written again
+    finish("one/a", 9, env_id="Boxing")
     said = capsys.readouterr().err.splitlines()
     assert said[:2] == ["Boxing, seed 1: -0.5 added", "Boxing, seed 1: 9 not added; the record already has -0.5"]
+    finish("two/a", 7, LAPTOP, "abcdef012", env_id="Boxing")
     with pytest.raises(UsageError, match="no finished run in misspelt"):
         atari_100k.record(Path("misspelt"), Path("scores.csv"))
     with pytest.raises(UsageError, match="--n-step"):
-        finish("c", 1, n_step=3)
-    assert Path("scores.csv").read_bytes() == b"recipe,game,seed,score,minutes,commit\nder,Boxing,1,-0.5,0.2,0123456\n"
+        finish("three/a", 1, n_step=3)
+    with pytest.raises(UsageError, match="bbf-laptop is from abcdef0; train from that commit"):
+        finish("four/a", 1, LAPTOP, env_id="Pong")
+    assert Path("scores.csv").read_bytes() == (
+        b"recipe,game,seed,score,minutes,device,commit\n"
+        b"bbf-laptop,Boxing,1,7.0,0.2,cpu,abcdef0\nder,Boxing,1,-0.5,0.2,cpu,0123456\n"
+    )
+
+
+def test_only_a_whole_suite_has_aggregates_and_a_place_in_the_figure():
+    """The tuning games score 3, and the others 0, 0.01, ... 0.2."""
+    shares = iter(range(21))
+    rows = []
+    for game in atari_100k.GAMES:
+        low, high = scores.ATARI[atari_100k.atari_game(game).rom]
+        share = 3 if game in atari_100k.TUNING_GAMES else next(shares) / 100
+        rows.append({"recipe": "bbf-laptop", "game": game, "score": low + share * (high - low)})
+    assert "Our" not in atari_100k.aggregates_table(atari_100k.agents(rows[1:]))
+    found = atari_100k.agents(rows)
+    assert "| Our laptop BBF | 1 | 0.125 | 0.100 | 0.125 | 0.658 |  |" in atari_100k.aggregates_table(found)
+    atari_100k.draw(found, dict.fromkeys(atari_100k.SIZES, 1), Path("figure.png"))
+    assert Path("figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_seed_s_range_is_that_of_one_run_from_each_game():
+    """With runs at 0 and 1, the middle 14 of 26 games hold from 3 to 11 ones in nine draws of ten."""
+    agent = {game: scores.ATARI[atari_100k.atari_game(game).rom] for game in atari_100k.GAMES}
+    assert atari_100k.one_seed_range(agent) == pytest.approx([3 / 14, 11 / 14])
+
+
+def test_a_step_s_arithmetic_is_that_of_its_layers():
+    first = 20 * 20 * 32 * 8 * 8 * 4  # the multiply-adds of a layer whose input needs no gradient
+    forward = first + 9 * 9 * 64 * 4 * 4 * 32 + 7 * 7 * 64 * 3 * 3 * 64 + 3136 * 256 + 256 * 51 * (4 + 1)
+    update = 16 * (3 * forward + 2 * forward - first)
+    assert arithmetic.per_step(atari_100k.SIZES[atari_100k.LAPTOP]) == 2 * (forward + update)
 
 
 def test_the_manual_follows_from_the_record():
-    rows = atari_100k.read(atari_100k.RESULTS)
-    assert atari_100k.games_table(atari_100k.agents(rows)) in (ROOT / "docs" / "atari-100k.md").read_text()
-    atari_100k.draw(atari_100k.agents(rows), Path("figure.png"))
-    assert Path("figure.png").read_bytes().startswith(b"\x89PNG")
+    found, page = atari_100k.agents(atari_100k.read(atari_100k.RESULTS)), ROOT / "docs" / "atari-100k.md"
+    assert atari_100k.games_table(found) in page.read_text() and atari_100k.aggregates_table(found) in page.read_text()

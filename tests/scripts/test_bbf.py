@@ -165,6 +165,27 @@ def test_the_loss_and_its_gradient_equal_a_calculation_sample_by_sample(flags):
         assert (layer.weight.grad - gradient).norm() < 1e-3 * gradient.norm(), layer
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("network", ["nature", "small"])
+def test_the_first_layer_can_see_differences_and_local_contrast(network):
+    layer = networks(network=network, frame_differences=True)[1].encoder[0]
+    nn.init.normal_(layer.bias)
+    obs, side = torch.randint(256, (2, 4, 84, 84), dtype=torch.uint8), layer.kernel_size[0]
+    patches = F.unfold(obs / 255, side, stride=layer.stride).unflatten(1, (4, -1))
+    newest = patches[:, 3:]
+    seen = torch.cat([2 * (patches[:, :3] - newest), newest - newest.mean(2, keepdim=True)], 1)
+    wanted = layer.weight.flatten(1) @ seen.flatten(1, 2) + layer.bias.unsqueeze(1)
+    torch.testing.assert_close(layer(obs).flatten(2), wanted)
+
+
+@pytest.mark.quick
+def test_the_head_gain_scales_the_heads_and_nothing_else():
+    plain = networks()[1].state_dict()
+    torch.manual_seed(0)
+    for name, weight in networks(head_gain=0.05)[1].state_dict().items():
+        torch.testing.assert_close(weight, plain[name] * (0.05 if "head" in name else 1))
+
+
 @pytest.mark.parametrize(("flags", "tolerance"), [({"precision": "bf16"}, 2e-2), ({"compile": True}, 1e-4)])
 def test_fast_modes_agree_with_eager(flags, tolerance, monkeypatch):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True))
