@@ -40,6 +40,7 @@ FINDING = "Finding: "
 NOT_JUDGED, INTERRUPTED = 77, 130  # exit codes
 FASTEST = {"cuda_graphs": True, "compile": True, "precision": "bf16"}
 JUDGED_FROM = 1_000_000  # steps, by which the published curves have clearly left random play
+SAME = 1e-5  # the tolerance between runs with the same kernels
 FIRST = ["dqn", "ppo", "pqn"]  # whose speed matters most
 
 
@@ -132,7 +133,7 @@ def compare(ours: SimpleNamespace, eager: SimpleNamespace, tolerance: float) -> 
 
 
 def graphs(script: ModuleType) -> str:
-    return compare(brief(script, "graphs", cuda_graphs=True), uncaptured(script), 1e-3)
+    return compare(brief(script, "graphs", cuda_graphs=True), uncaptured(script), SAME)
 
 
 def same_seed(script: ModuleType) -> str:
@@ -147,7 +148,7 @@ def frames_on_the_host(script: ModuleType) -> str:
         ours = brief(script, "host", cuda_graphs=True)
     if not said.called:
         raise NotJudged("it moved no frames to the host")
-    return compare(ours, uncaptured(script), 1e-3)
+    return compare(ours, uncaptured(script), SAME)
 
 
 def one_rank(script: ModuleType) -> str:
@@ -157,7 +158,7 @@ def one_rank(script: ModuleType) -> str:
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": "0", "WORLD_SIZE": "1"}
     with mock.patch.dict(os.environ, variables), mock.patch.object(distributed, "is_alone", lambda: False):
         ours = brief(script, "rank")
-    return compare(ours, brief(script, "eager"), 1e-3)
+    return compare(ours, brief(script, "eager"), SAME)
 
 
 def resume(script: ModuleType) -> str:
@@ -166,7 +167,7 @@ def resume(script: ModuleType) -> str:
     for folder in ("graphs", "eager"):
         first = brief(script, folder, folder == "graphs", cuda_graphs=True)
         ends.append(brief(script, folder, folder == "graphs", cuda_graphs=True, total_timesteps=2 * steps))
-    finding = compare(ends[0], ends[1], 1e-3)
+    finding = compare(ends[0], ends[1], SAME)
     assert ends[1].count["gradient_steps"] > first.count["gradient_steps"], "the resumed run made no update"
     brief(script, "graphs", total_timesteps=steps * 9 // 4, cuda=False)
     last = brief(script, "graphs", total_timesteps=steps * 10 // 4, cuda_graphs=True, save_model=True)

@@ -33,14 +33,21 @@ def seed_everything(seed: int, device: torch.device = CPU) -> None:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Seed the global generators, and afterwards give the caller its own states back."""
+def kept(device: torch.device = CPU) -> Iterator[None]:
+    """Afterwards the global generators are as they were, whatever was drawn inside."""
     states = get_states(device)
     try:
-        seed_everything(seed, device)
         yield
     finally:
         set_states(states, device)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the global generators, and afterwards give the caller its own states back."""
+    with kept(device):
+        seed_everything(seed, device)
+        yield
 
 
 def get_states(device: torch.device) -> dict[str, Any]:

@@ -64,9 +64,8 @@ def playing(network: nn.Module) -> Iterator[torch.device]:
     # A module keeps its mode and attributes in one dict, and its buffers in another.
     dicts = [(one, one.copy()) for module in network.modules() for one in (vars(module), vars(module)["_buffers"])]
     buffers = [(buffer, buffer.clone()) for buffer in network.buffers()]
-    random_states = seeding.get_states(device)
     try:
-        with torch.no_grad():
+        with seeding.kept(device), torch.no_grad():
             network.eval()
             yield device
     finally:
@@ -75,7 +74,6 @@ def playing(network: nn.Module) -> Iterator[torch.device]:
             one.update(before)
         for buffer, values in buffers:
             buffer.data.copy_(values)
-        seeding.set_states(random_states, device)
 
 
 def finite_outputs() -> Any:

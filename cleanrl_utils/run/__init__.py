@@ -132,16 +132,19 @@ class Run:
         args = self.args
         seeds = distributed.share(seeding.derive(args.seed, args.num_envs, "training", self.count.global_step))
         video_name = self._name if args.capture_video and self._is_main else None
-        random_states = seeding.get_states(self.accelerator.device)
-        envs = guard.closing(self._script.make_envs(args, seeds, video_name), self._open_envs)
+
+        def make() -> Any:
+            with seeding.kept(self.accelerator.device):  # a first import may draw: JAX's does, which EnvPool loads
+                return guard.closing(self._script.make_envs(args, seeds, video_name), self._open_envs)
+
+        envs = make()
         trials.check_envs(envs, len(seeds))
         if not self._saved and trials.may_learn(envs):
             from cleanrl_utils.run import wrapper_probe
 
             self._open_envs.close()  # an environment may allow only one instance at a time
             signals.interruptible(wrapper_probe.require_fixed_observations, lambda: self._script.make_envs(args, [0]))
-            seeding.set_states(random_states, self.accelerator.device)
-            envs = guard.closing(self._script.make_envs(args, seeds, video_name), self._open_envs)
+            envs = make()
         # Ranks have to agree on where they stop, so with several a signal waits for the step to end.
         self._envs = guard.guarded(seeded(envs, seeds), args.env_id, stops_at_once=self._is_alone)
         return self._envs
@@ -168,7 +171,8 @@ class Run:
         self._restore()
         self._total_steps = total_steps
         self._metrics = Metrics(self.count.global_step, self._saved.get("seconds", {}))
-        distributed.on_main(self._open_logs)
+        with seeding.kept(self.accelerator.device):  # as in `make_envs`, for wandb and what it imports
+            distributed.on_main(self._open_logs)
         self._saved = {}  # it is a second copy of the agent
         # On the way out, last in is first: save, close the environments (which completes videos), close the logs.
         self._cleanup.enter_context(self._open_envs)

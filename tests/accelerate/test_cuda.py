@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -296,11 +295,13 @@ CELL_EDITS = {
 def test_an_edited_cell_is_never_replaced_by_cudnn_s(edit, gpu, capsys):
     script = edited("ppo_lstm", *CELL_EDITS[edit])
     script.make_envs = cue_games("ppo_lstm")
-    with mock.patch.object(script, "fused_lstm", wraps=script.fused_lstm) as fused:
-        script.run(**ON_GPU, network="flat", cuda_graphs=True)
+    calls, fused = itertools.count(), script.fused_lstm
+    # A mock would keep the arguments, and so the trial's autograd nodes, whose stream spoils a real capture.
+    script.fused_lstm = lambda *inputs: (next(calls), fused(*inputs))[1]
+    script.run(**ON_GPU, network="flat", cuda_graphs=True)
     said = capsys.readouterr().out
     assert said.count("a step at a time") == (edit != "none") and "without its CUDA graph" not in said
-    assert (fused.call_count <= 1) == (edit != "none")  # in the trial
+    assert (next(calls) <= 1) == (edit != "none")  # in the trial
 
 
 def test_trying_the_fused_lstm_leaves_no_trace(gpu):

@@ -11,6 +11,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -28,6 +29,8 @@ from helpers import (
     words,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from cleanrl_utils.run import logs
 
 BOTH = pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 PPO_LOSSES = ["value_loss", "policy_loss", "entropy", "old_approx_kl", "approx_kl", "clipfrac", "explained_variance"]
@@ -94,6 +97,16 @@ def test_same_seed_same_weights_bit_for_bit(algorithm, flags):
     first, again, other = (weights(train(algorithm, f"run{i}", seed=seed, **flags)) for i, seed in enumerate((1, 1, 2)))
     torch.set_num_threads(threads)
     assert same(first, again) and not same(first, other)
+
+
+def test_a_library_that_draws_when_it_is_first_imported_changes_no_run(monkeypatch):
+    def drawing(function):
+        return lambda *inputs: (np.random.rand(5), torch.rand(5), function(*inputs))[-1]
+
+    plain = train("dqn", "plain")
+    monkeypatch.setattr(SCRIPTS["dqn"], "make_envs", drawing(SCRIPTS["dqn"].make_envs))
+    monkeypatch.setattr("cleanrl_utils.run.Logs", drawing(logs.Logs))
+    assert same(weights(train("dqn")), weights(plain))
 
 
 def test_load_model_and_the_warning_for_a_run_that_never_learns(capsys):
