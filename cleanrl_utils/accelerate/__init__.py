@@ -131,7 +131,8 @@ class Accelerator:
         if not self.compiles:
             return function
         torch._dynamo.config.trace_autograd_ops = True  # noqa: SLF001 (its documented place)
-        compiled = torch.compile(function, dynamic=False)
+        # On a GPU, torch 2.11 crashes when it reorders the loops of multi-tensor operators.
+        compiled = torch.compile(function, dynamic=False, options={"loop_ordering_after_fusion": False})
         # The first step is not compiled, since it makes the optimiser's state.
         versions: Any = itertools.chain([function], itertools.repeat(compiled))
 

@@ -1,7 +1,4 @@
-"""Run a function as one CUDA graph launch in place of hundreds of kernel launches, while that gives the same result.
-
-This has only run on the mock GPU of `benchmarks/pretend_gpu.py`.
-"""
+"""Run a function as one CUDA graph launch in place of hundreds of kernel launches, while that gives the same result."""
 
 import contextlib
 import gc
@@ -97,6 +94,8 @@ class _Graph:
         }
         self._inputs = [self._copies.get(i, value) for i, value in enumerate(values)]
 
+        with state.trial(), _on_stream(stream):
+            self._call()  # the copies may have other strides, for which torch cannot compile during a capture
         self._graph = torch.cuda.CUDAGraph()
         before = {tensor: tensor.grad for tensor in state.tensors if tensor.is_leaf}
         with state.trial():  # capturing runs no kernels, but it does run the Python code

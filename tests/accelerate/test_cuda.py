@@ -171,7 +171,7 @@ def test_a_check_that_runs_out_of_memory_gives_the_graph_up_and_loses_no_call(gp
 
     def add(x):
         total.add_(x)
-        if next(calls) == 5:  # after three to warm up, and the capture
+        if next(calls) == 6:  # after four to warm up, and the capture
             raise torch.OutOfMemoryError("CUDA out of memory")
         return total * 1
 
@@ -222,6 +222,22 @@ def test_a_capture_that_runs_out_of_memory_goes_on_eagerly(gpu, capsys):
     graphed = Graphed(double, gpu)
     assert [graphed(np.array(i, np.float32)).item() for i in range(6)] == [0, 2, 4, 6, 8, 10]
     assert "without its CUDA graph: it failed when it was tried (CUDA out of" in capsys.readouterr().out
+
+
+def test_nothing_is_compiled_during_a_capture_of_columns(gpu, monkeypatch):
+    """SAC's batch is columns of one tensor, and a graph's copies of them are dense."""
+    compiled_in_capture = []
+
+    def backend(graph, _inputs):
+        compiled_in_capture.append(not gc.isenabled())
+        return graph.forward
+
+    monkeypatch.setattr(torch.compiler, "set_stance", contextlib.nullcontext)  # or the mock would hide it
+    monkeypatch.setattr(pretend_gpu.FrozenGraph, "ignore_compile_internals", classmethod(lambda cls: True))
+    graphed = Graphed(torch.compile(lambda x: 2 * x, backend=backend, dynamic=False), gpu)
+    for i in range(6):
+        assert graphed(torch.full((3, 2), float(i), device=gpu)[:, 0]).tolist() == [2 * i] * 3
+    assert compiled_in_capture == [False, False] and not graphed.cause
 
 
 def test_every_call_of_a_graph_counts_once_and_draws_anew(gpu):
