@@ -60,6 +60,8 @@ class Args:
     """Agent steps, summed over the environments. A step is 4 frames."""
     learning_rate: float = 1e-4
     """AdamW's learning rate."""
+    cooldown_steps: int = 0
+    """The last steps of the run, over which the learning rate falls linearly to 0."""
     adam_eps: float = 1.5e-4
     """Added to Adam's denominator."""
     weight_decay: float = 0.1
@@ -194,6 +196,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "replay_ratio": 1,
         "batch_size": 16,
         "learning_rate": 4e-4,
+        "cooldown_steps": 10_000,
         "reset_every": 30_000,
         "shrink": 0.8,
         "n_step": 5,
@@ -208,6 +211,7 @@ def check(args: Args) -> None:
     checks.between(args, 0, 1, "tau", "start_e", "end_e", "eval_epsilon", "shrink", "start_gamma")
     atari.Protocol.of(vars(args)).check()
     checks.at_least(args, 0, "learning_starts", "reset_every", "anneal_updates", "weight_decay", "spr_weight")
+    checks.at_least(args, 0, "cooldown_steps")
     checks.at_least(args, 1, "exploration_steps")
     checks.at_least(args, 1, "batch_size", "hidden_size", "start_n_step", "n_step", "jumps", "log_every")
     checks.at_least(args, 2, "n_atoms")
@@ -661,6 +665,10 @@ def train(args: Args) -> dict[str, Any]:
                 if (count.cycle + 1) * args.reset_every < args.total_timesteps and count.updates_since_reset:
                     reset()
 
+            steps_left = args.total_timesteps - count.global_step
+            learning_rate = linear_schedule(0, args.learning_rate, args.cooldown_steps, steps_left)
+            accelerator.set_learning_rate(optimizer, learning_rate)
+
             # Act epsilon-greedily. Reading the actions is the only GPU sync.
             learning_steps = max(0, count.global_step - args.learning_starts)
             epsilon = linear_schedule(args.start_e, args.end_e, args.exploration_steps, learning_steps)
@@ -687,7 +695,8 @@ def train(args: Args) -> dict[str, Any]:
             run.log_episodes(infos)
             if count.global_step % args.log_every < args.num_envs or count.global_step >= args.total_timesteps:
                 n_step, gamma = anneal(args, count.updates_since_reset)
-                charts = {"epsilon": epsilon, "n_step": n_step, "gamma": gamma, "resets": count.resets}
+                charts = {"epsilon": epsilon, "learning_rate": learning_rate}
+                charts |= {"n_step": n_step, "gamma": gamma, "resets": count.resets}
                 run.log({f"charts/{name}": value for name, value in charts.items()} | stats)
             run.evaluate_if_due()
 

@@ -26,6 +26,7 @@ BRIEF = {
     "replay_ratio": 0.25,
     "reset_every": 240,
     "anneal_updates": 20,
+    "cooldown_steps": 100,
     "jumps": 2,
     "log_every": 64,
     "num_steps": 8,

@@ -59,9 +59,9 @@ def test_a_rainbow_step_waits_once_for_its_actions_and_its_priorities(monkeypatc
     assert set(traffic("rainbow", monkeypatch, cuda_graphs=True, **flags)[43:]) == {(2, 2, 1)}
 
 
-def test_bbf_s_graph_follows_n_and_gamma_and_goes_on_through_a_reset(gpu, monkeypatch, capsys):
+def test_bbf_s_graph_follows_its_schedules_and_goes_on_through_a_reset(gpu, monkeypatch, capsys):
     monkeypatch.setattr(SCRIPTS["bbf"], "make_envs", cue_games("bbf"))
-    flags = ON_GPU | dict(learning_starts=20, reset_every=60, log_every=10)
+    flags = ON_GPU | dict(learning_starts=20, reset_every=60, cooldown_steps=50, log_every=10)
     graphed, eager = (train("bbf", f"run{on}", **flags, cuda_graphs=on) for on in (True, False))
     assert "without its CUDA graph" not in capsys.readouterr().out
     assert [n for _, n in scalars(graphed)["charts/n_step"]][4:8] == [3, 3, 7, 5]

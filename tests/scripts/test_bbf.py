@@ -237,6 +237,23 @@ def test_the_last_cycle_has_no_reset_and_resumes_keep_their_place(toy_game, monk
     assert [dict(scalars("run")["charts/resets"])[step] for step in (40, 44, 200, 244)] == [0, 1, 3, 4]
 
 
+@pytest.mark.parametrize(("cooldown", "shares"), [(0, [1] * 6), (8, [1, 1, 1, 0.75, 0.5, 0.25])])
+def test_every_weight_s_rate_falls_over_the_cooldown_and_through_a_resume(cooldown, shares, toy_game, monkeypatch):
+    rates, step = [], torch.optim.AdamW.step
+
+    def note(optimizer):
+        rates.append([group["lr"] for group in optimizer.param_groups])
+        step(optimizer)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", note)
+    flags = dict(learning_starts=20, total_timesteps=32, replay_ratio=0.5, learning_rate=0.01, cooldown_steps=cooldown)
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        stop_at(28, patch)
+        train("bbf", **flags)
+    train("bbf", **flags)
+    np.testing.assert_allclose(rates, [[0.01 * share] * 2 for share in shares])
+
+
 def test_a_loaded_model_is_not_reset_before_its_first_update(toy_game):
     source = train("bbf", "source", total_timesteps=100, save_model=True)
     run = train("bbf", load_model="source", reset_every=20, total_timesteps=80)
