@@ -30,6 +30,11 @@ SLURM_ARRAY_SIZE = 1000  # Slurm's default MaxArraySize is 1001
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
+def say(line: str) -> None:
+    """Print from a worker's thread. One write keeps the lines of several apart."""
+    print(f"{line}\n", end="", flush=True)
+
+
 class Worker(NamedTuple):
     """A share of the machine, which runs one job at a time."""
 
@@ -89,20 +94,18 @@ class Job:
         Returns its exit code, or None if it never started. It runs on this thread's cores, after `in_child()`.
         """
         if self.is_running():  # as when the sweep that started it was killed
-            print(
-                f"{self.name} is still running from an earlier start; waiting for it. Log: {self.log.path}", flush=True
-            )
+            say(f"{self.name} is still running from an earlier start; waiting for it. Log: {self.log.path}")
         while self.is_running():
             if stop.wait(POLL_SECONDS):
-                print(f"{self.name} is left running, since this sweep did not start it.")
+                say(f"{self.name} is left running, since this sweep did not start it.")
                 return None
 
         command, variables, script = self.command, environment() | variables, self.script
         if script and script.is_edited(self.env_id):
-            print(f"The code has been edited, so {self.name} runs the sweep's copy: {script.copy}")
+            say(f"The code has been edited, so {self.name} runs the sweep's copy: {script.copy}")
             command = [*(command[: script.start] or ["python"]), str(script.copy), *command[script.end :]]
             variables["PYTHONPATH"] = f"{script.path.parent}:{variables.get('PYTHONPATH', '')}".rstrip(":")
-        print(f"started {self.name}; log: {self.log.path}", flush=True)
+        say(f"started {self.name}; log: {self.log.path}")
         self.log.write_note("exit", "")
         with self.log.path.open("a") as log:
             # The process inherits this lock with its output, so it shows as running even if the sweep is killed.
@@ -120,7 +123,7 @@ class Job:
             )
         while process.poll() is None:
             if stop.wait(POLL_SECONDS):
-                print(f"Waiting for {self.name} to checkpoint.", flush=True)
+                say(f"Waiting for {self.name} to checkpoint.")
                 os.killpg(process.pid, signal.SIGTERM)
                 process.wait()
         self.log.write_note("exit", str(process.returncode))
@@ -190,7 +193,7 @@ def run_here(jobs: list[Job], workers: list[Worker]) -> list[Job]:
         while not stop.is_set() and (job := next(waiting, None)):
             code = job.run(worker.variables, stop)
             if not stop.is_set():
-                print(f"{'FAILED' if code else 'finished'} {job.name}", flush=True)
+                say(f"{'FAILED' if code else 'finished'} {job.name}")
                 if code:
                     failed.append(job)
 

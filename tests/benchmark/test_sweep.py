@@ -47,6 +47,14 @@ def test_a_sweep_is_interrupted_completed_and_reported():
     assert float(row["training"]) == pytest.approx(sum(returns) / len(returns))
 
 
+def test_a_worker_writes_each_line_whole(monkeypatch):
+    writes = []
+    monkeypatch.setattr("sys.stdout.write", writes.append)
+    benchmark.sweep(["--env-ids", "Pong", "--num-seeds", "2", "--workers", "2", "--command", "true"])
+    lines = [text for text in writes if text.startswith(("started", "finished"))]
+    assert len(lines) == 4 and all(line.endswith("\n") for line in lines)
+
+
 @pytest.mark.parametrize(("suite", "games"), [("atari-5", 5), ("atari-57", 57), ("atari-100k", 26), ("procgen-16", 16)])
 def test_no_workers_only_prints(suite, games, capsys):
     benchmark.sweep(["--env_ids", suite, "--command", "python x.py --exp-name 'a; b'", "--workers", "0", "--out", "o"])
