@@ -240,6 +240,8 @@ def check(args: Args) -> None:
     )
     if on_cpu and args.network == "impala" and args.width >= 4:
         print("warning: on a CPU this network takes seconds for each update; --preset laptop is made for one.")
+    if args.cooldown_steps > args.total_timesteps:
+        print("warning: the run is shorter than --cooldown-steps, so it never trains at the full --learning-rate.")
     first_update = max(args.learning_starts + 1 / args.replay_ratio, fewest + 1)
     if args.total_timesteps < first_update:
         print("warning: the run ends before its first update; lower --learning-starts or raise --total-timesteps.")

@@ -166,5 +166,6 @@ def require_same_experiment(folder: Path, config: dict[str, Any], args: Any, alg
     require(
         not changes,
         f"{folder} holds a run with other flags: {', '.join(changes)}.\n"
-        f"To continue it, give {config['script']} just --resume and that folder. Other flags need a new --run-dir.",
+        f"To continue it, give {config['script']} just --resume and that folder. "
+        "Other flags need a new --run-dir, or in a sweep a new --out.",
     )

@@ -108,7 +108,7 @@ def advice(runs: pd.DataFrame, source: Source, steps: int) -> str:
         flags["save_model"] = True
     if ((runs.steps - steps).abs() <= TOLERANCE * steps).all():
         return config.command_line([], flags)
-    return config.command_line([], flags | {"total_timesteps": steps}) + "; the run must end within 2% of that"
+    return config.command_line([], flags | {"total_timesteps": steps}) + "; the run must end within 2% of those steps"
 
 
 def curves(match: Match) -> list[pd.DataFrame]:

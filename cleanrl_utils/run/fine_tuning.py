@@ -53,7 +53,8 @@ class FineTuning:
             require(not others, f"{model.path} is from another network, made with {others}")
             models.load_into(network, model)
         except UsageError as error:
-            raise UsageError(f"{error}.\n--transfer loads the tensors that fit.") from None
+            whole = "To load them all, repeat the flags that chose its environment and its network."
+            raise UsageError(f"{error}.\n--transfer loads the tensors that fit. {whole}") from None
         plain_state.restore({"network": network}, model.label.get("attributes", {}))
         return notes
 

@@ -254,6 +254,12 @@ def test_every_weight_s_rate_falls_over_the_cooldown_and_through_a_resume(cooldo
     np.testing.assert_allclose(rates, [[0.01 * share] * 2 for share in shares])
 
 
+@pytest.mark.parametrize(("steps", "warns"), [(9_999, True), (10_000, False)])
+def test_a_run_that_is_shorter_than_its_cooldown_says_so(steps, warns, capsys):
+    bbf_atari.check(Args(**bbf_atari.PRESETS["laptop"] | {"total_timesteps": steps}))
+    assert ("never trains at the full --learning-rate" in capsys.readouterr().out) == warns
+
+
 def test_a_loaded_model_is_not_reset_before_its_first_update(toy_game):
     source = train("bbf", "source", total_timesteps=100, save_model=True)
     run = train("bbf", load_model="source", reset_every=20, total_timesteps=80)
