@@ -221,7 +221,7 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     write_manifest(jobs, args.out)
 
     out = shlex.quote(str(args.out))
-    print(f"{len(jobs)} runs, {len(jobs) - len(remaining)} already finished.")
+    print(f"Runs already finished: {len(jobs) - len(remaining)} of {len(jobs)}.")
     print(f"Status: python -m cleanrl_utils.status {out}", flush=True)
     if remaining:
         if args.slurm:

@@ -112,7 +112,7 @@ def check(script: Script, commands: dict[str, list[str]], variables: dict[str, s
     if not re.search(rb"(?m)^[^#\n]*\bcli\.main\(", path.read_bytes()):
         print(f"{path.name} does not call cli.main, so its flags go unchecked.")
         return 0
-    print(f"Checking the flags of {len(commands)} runs.", flush=True)
+    print("Checking each run's flags.", flush=True)
     words = next(iter(commands.values()))[: script.start]  # up to its Python, they may hold `conda run` or the like
     ends = [i + 1 for i, word in enumerate(words) if Path(word).name.startswith("python")]
     python = words[: ends[0]] if ends else [sys.executable]

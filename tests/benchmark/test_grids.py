@@ -55,7 +55,7 @@ def test_a_grid_runs_every_combination_and_continues(toy, monkeypatch, capsys):
         sweep("--grid", "c=x,y", "a-b=1,2")
     monkeypatch.delenv("ALSO")
     results = sweep("--grid", "a_b=2,1", "--grid", "c=x,y")
-    assert "4 runs, 3 already finished" in capsys.readouterr().out
+    assert "already finished: 3 of 4." in capsys.readouterr().out
     assert results == {
         f"a-b={a},c={c}/Pong__seed1": [1, "--a-b", a, "--c", c, "--env-id", "Pong", "--seed", "1"]
         for a in "12"

@@ -38,7 +38,7 @@ def test_a_sweep_is_interrupted_completed_and_reported():
     assert (summary(run)["global_step"], summary(run)["gradient_steps"]) == (640, 40)
     before = contents(run)
     sweep.remove("nonesuch")
-    assert "1 runs, 1 already finished" in python(*sweep) and contents(run) == before
+    assert "already finished: 1 of 1." in python(*sweep) and contents(run) == before
 
     report(["a study", "--last-steps", "640"])
     assert "Missing: a study/nonesuch" in Path("reports/report.md").read_text()

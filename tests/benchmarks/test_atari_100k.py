@@ -33,7 +33,7 @@ def make(*words):
 def test_make_trains_evaluates_and_reports():
     brief = "--no-cuda --total-timesteps 200 --learning-starts 192 --eval-episodes 2 --max-episode-frames 200"
     words = ["GAMES=Alien", "SEEDS=5", f"OUT={Path('my study').resolve()}", f"FLAGS={brief}"]
-    assert "1 runs, 0 already finished" in make(*words)
+    assert "already finished: 0 of 1." in make(*words)
     result = summary("my study/AlienNoFrameskip-v4__seed5")
     assert (result["gradient_steps"], result["evaluation"]["lengths"]) == (8, [42, 42])
     assert (

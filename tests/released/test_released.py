@@ -137,7 +137,7 @@ def test_a_sweep_of_6ef6d37_is_reported_and_goes_on(monkeypatch, capsys):
     benchmark.sweep([*flags, "--command", command, "--no-check"])
     status.main(["runs"])
     said = capsys.readouterr().out
-    assert "2 runs, 1 already finished" in said and said.endswith("3 finished\n")
+    assert "already finished: 1 of 2." in said and said.endswith("3 finished\n")
     assert summary("runs/gae=true/corridor-Corridor-v0__seed1") == stored
 
 
